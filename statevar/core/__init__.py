@@ -1,0 +1,1 @@
+"""Variables, the frames that hold their traced values, and their containers."""

@@ -1,0 +1,105 @@
+"""Reading and writing cells through whatever frames are open."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+
+from statevar import _jax
+from statevar.core.cell import Binding, Cell
+from statevar.core.convert import Placeholder, checked, placed, to_array
+from statevar.core.frames import Frame, binding_of, current_frame, innermost, peek
+from statevar.errors import StaleReadWarning
+
+
+def user_frame() -> tuple[Any, int]:
+    """The innermost Python frame of the user's code, and its `stacklevel` from the caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith((_jax.PACKAGE_DIR, _jax.JAX_DIR)):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's line."""
+    warnings.warn(message, category, stacklevel=user_frame()[1])
+
+
+def read_raw(cell: Cell) -> Any:
+    """The current array, or the `Placeholder` that stands for it."""
+    if cell.home is None and innermost.get() is None and _jax.current_trace() is _jax.EAGER:
+        return cell.shared()
+    binding = binding_of(cell, False)
+    if binding.stale:
+        warn(
+            f"The value of {cell} was not assigned into this stack, so JAX will freeze it into "
+            "compiled code. Pass it in as an argument and call stack.assign() first.",
+            StaleReadWarning,
+        )
+    return binding.shared()
+
+
+def read(cell: Cell) -> jax.Array:
+    value = read_raw(cell)
+    return value.array(cell) if isinstance(value, Placeholder) else value
+
+
+def typed(cell: Cell) -> Binding:
+    """The binding with the cell's current shape, dtype and layout."""
+    return _with_type(cell, peek(cell, current_frame()))
+
+
+def _with_type(cell: Cell, binding: Binding) -> Binding:
+    if binding.aval is None:
+        binding.value.array(cell)  # raises, saying what the variable holds instead
+    return binding
+
+
+def _prepared(cell: Cell, value: Any, check: bool, subject: object) -> tuple[Binding, Any]:
+    binding = binding_of(cell, True)
+    aval, layout = binding.aval, binding.layout
+    if check and aval is not None:
+        value = checked(value, aval.shape, aval.dtype, layout.batch_axis, subject)
+    elif check or not isinstance(value, Placeholder):
+        value = to_array(value, subject)
+    binding.vet(cell, value)
+    return binding, value if isinstance(value, Placeholder) else placed(value, layout.sharding)
+
+
+def write(cell: Cell, value: Any) -> None:
+    binding, value = _prepared(cell, value, True, cell)
+    binding.store(value)
+
+
+def write_all(
+    cells: Iterable[Cell],
+    values: Iterable[Any],
+    *,
+    check: bool = True,
+    subjects: Iterable[object] | None = None,
+) -> None:
+    """Write every value or none. `subjects` name the cells in errors."""
+    cells = list(cells)
+    rows = zip(cells, values, cells if subjects is None else subjects, strict=True)
+    pending = [_prepared(cell, value, check, subject) for cell, value, subject in rows]
+    try:
+        for binding, value in pending:
+            binding.store(value)
+    except BaseException:  # an interrupt must not leave the variables at different steps
+        for binding, value in pending:
+            binding.store(value)
+        raise
+
+
+@contextlib.contextmanager
+def all_or_nothing() -> Iterator[None]:
+    """Keep the writes of the block only if it does not raise."""
+    with Frame() as draft:
+        yield
+        writes = draft.writes()
+    write_all(writes, writes.values(), check=False)

@@ -1,0 +1,281 @@
+"""`VarList` and `VarDict`: containers that hold variables and nothing else."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Self, SupportsIndex
+
+import jax
+
+from statevar.core.access import all_or_nothing
+from statevar.core.frames import innermost
+from statevar.core.variable import Variable
+from statevar.core.watch import (
+    MEMBERS,
+    Life,
+    changed_in_trace,
+    link,
+    may_change,
+    note_change,
+    note_read,
+)
+from statevar.errors import StateError
+
+
+def _reads(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def reading(self: Any, *args: Any) -> Any:
+        if innermost.get() is not None:
+            note_read(self, MEMBERS)
+        return method(self, *args)
+
+    return reading
+
+
+def _changes(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def changing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not may_change(self):
+            raise changed_in_trace(f"the members of a {type(self).__name__}")
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            note_change(self, MEMBERS)
+
+    return changing
+
+
+def _admitted(container: Any, key: Any, item: Any) -> Variable:
+    if not isinstance(item, Variable):
+        raise TypeError(
+            f"A {type(container).__name__} holds variables only, but got {type(item).__name__}. "
+            "Wrap the value in sv.Variable, or use a plain list or dict."
+        )
+    if item._cell.variable() is item:
+        link(item._cell, container, str(key))
+    return item
+
+
+def _assignment(member: Variable, value: Any, members: Iterable[Variable]) -> Any:
+    """The value that `container[key] = value` gives to `member`."""
+    if not isinstance(value, Variable):
+        return value
+    if any(value is other for other in members):
+        raise StateError(
+            f"Assigning to a container copies the value into {member._cell}, so a swap of two "
+            "members would lose one of them. Assign `.value` to copy; to reorder, assign a slice "
+            "of a list, or pop and add the keys of a dict."
+        )
+    return value.value
+
+
+class VarList(list[Variable]):
+    """A list of variables. `items[i] = x` assigns the value of the variable at `i`."""
+
+    __slots__ = ("__dict__", "__weakref__", "_life")
+    _life: Life
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        container = super().__new__(cls)
+        container._life = Life()
+        return container
+
+    def __init__(self, variables: Iterable[Variable] = ()) -> None:
+        self.extend(variables)
+
+    def _admit(self, items: Iterable[Any], start: int) -> list[Variable]:
+        if isinstance(items, Variable):
+            raise TypeError("Expected several variables, but got one. Put it in a list.")
+        return [_admitted(self, i, item) for i, item in enumerate(items, start)]
+
+    def append(self, variable: Variable) -> Self:  # type: ignore[override]
+        """Add a variable, and return the list."""
+        return self.extend([variable])
+
+    def extend(self, variables: Iterable[Variable]) -> Self:  # type: ignore[override]
+        """Add several variables, and return the list."""
+        _changes(list.extend)(self, self._admit(variables, list.__len__(self)))
+        return self
+
+    def insert(self, index: SupportsIndex, variable: Variable) -> None:
+        _changes(list.insert)(self, index, _admitted(self, index, variable))
+
+    def __iadd__(self, variables: Iterable[Variable]) -> Self:  # type: ignore[override,misc]
+        return self.extend(variables)
+
+    def __add__(self, variables: Iterable[Variable]) -> VarList:  # type: ignore[override]
+        return VarList(self).extend(variables)
+
+    def __radd__(self, other: list[Any]) -> list[Any]:
+        return [*other, *self] if isinstance(other, list) else NotImplemented
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, slice):
+            _changes(list.__setitem__)(self, index, self._admit(value, index.start or 0))
+        elif value is not self[index]:
+            self[index].value = _assignment(self[index], value, self)
+
+    def __contains__(self, variable: object) -> bool:
+        return any(member is variable for member in self)
+
+    def count(self, variable: Variable) -> int:
+        return sum(member is variable for member in self)
+
+    def index(self, variable: Variable, start: Any = 0, stop: Any = None) -> int:
+        for i in range(len(self))[start:stop]:
+            if self[i] is variable:
+                return i
+        raise ValueError(f"{variable!r} is not in the list; members are matched by identity.")
+
+    def remove(self, variable: Variable) -> None:
+        del self[self.index(variable)]
+
+    def copy(self) -> VarList:
+        return VarList(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list) and list(map(id, self)) == list(map(id, other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self),), vars(self) or None, iter(self)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list.__repr__(self)})"
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _register_list(cls)
+
+
+class VarDict(dict[Any, Variable]):
+    """A dict of variables. `items[key] = x` assigns the value of the variable at a known key."""
+
+    __slots__ = ("__dict__", "__weakref__", "_life")
+    _life: Life
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
+        container = super().__new__(cls)
+        container._life = Life()
+        return container
+
+    def __init__(self, /, *sources: Any, **variables: Variable) -> None:
+        self.update(*sources, **variables)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if key not in self:
+            _changes(dict.__setitem__)(self, key, _admitted(self, key, value))
+        elif value is not self[key]:
+            self[key].value = _assignment(self[key], value, self.values())
+
+    def update(self, /, *sources: Any, **variables: Any) -> Self:  # type: ignore[override]
+        """Set keys from mappings, one pair, iterables of pairs and keywords; return the dict."""
+        given: dict[Any, Any] = {}
+        for source in (*sources, variables):
+            is_pair = isinstance(source, tuple) and len(source) == 2
+            given.update([source] if is_pair and isinstance(source[1], Variable) else source)
+        added = {k: _admitted(self, k, v) for k, v in given.items() if k not in self}
+        if added and not may_change(self):
+            raise changed_in_trace(f"the members of a {type(self).__name__}")
+        known = {k: v for k, v in given.items() if k in self and v is not self[k]}
+        values = [_assignment(self[k], v, self.values()) for k, v in known.items()]
+        with all_or_nothing():
+            for key, value in zip(known, values, strict=True):
+                self[key].value = value
+        if added:
+            _changes(dict.update)(self, added)
+        return self
+
+    def setdefault(self, key: Any, default: Any = None) -> Variable:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        return self.update(other)
+
+    def __or__(self, other: Any) -> VarDict:  # type: ignore[override]
+        return VarDict({**self, **other})
+
+    def __ror__(self, other: Any) -> dict[Any, Any]:  # type: ignore[override]
+        return {**other, **self}
+
+    def copy(self) -> VarDict:
+        return VarDict(self)
+
+    def __eq__(self, other: object) -> bool:
+        same_keys = isinstance(other, dict) and self.keys() == other.keys()
+        return same_keys and all(self[key] is other[key] for key in self)  # type: ignore[index]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _blank, (type(self),), vars(self) or None, None, iter(self.items())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({dict.__repr__(self)})"
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        register_dict(cls)
+
+
+def _blank(cls: Any) -> Any:
+    """Users' pickles name this function, so it keeps its place and its signature."""
+    return cls.__new__(cls)
+
+
+def _register_list(cls: Any) -> None:
+    def unflatten(_: None, children: Iterable[Any]) -> Any:
+        container = _blank(cls)
+        list.extend(container, children)  # JAX may put anything in the place of a variable
+        return container
+
+    def flatten(container: Any) -> tuple[list[Any], None]:
+        return [(jax.tree_util.SequenceKey(i), item) for i, item in enumerate(container)], None
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+def register_dict(cls: Any) -> None:
+    """Make a dict class a pytree that keeps the order and the types of its keys."""
+
+    def unflatten(keys: tuple[tuple[type, Any], ...], children: Iterable[Any]) -> Any:
+        container = _blank(cls)
+        dict.update(container, zip((key for _, key in keys), children, strict=True))
+        return container
+
+    def flatten(container: Any) -> tuple[list[Any], Any]:
+        children = [(jax.tree_util.DictKey(key), item) for key, item in container.items()]
+        return children, tuple((type(key), key) for key in container)
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+def _watch(cls: type, base: type, reading: str, changing: str) -> None:
+    for names, wrap in ((reading, _reads), (changing, _changes)):
+        for name in names.split():
+            setattr(cls, name, wrap(getattr(base, name)))
+
+
+_watch(
+    VarList,
+    list,
+    reading="__getitem__ __iter__ __len__ __mul__ __reversed__ __rmul__",
+    changing="__delitem__ __imul__ clear pop reverse sort",
+)
+_watch(
+    VarDict,
+    dict,
+    reading="__contains__ __getitem__ __iter__ __len__ __reversed__ get items keys values",
+    changing="__delitem__ clear pop popitem",
+)
+_register_list(VarList)
+register_dict(VarDict)
+
+var_list = VarList
+var_dict = VarDict

@@ -1,0 +1,180 @@
+"""Turning what users give into arrays, and the checks that an assignment makes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from statevar import _jax
+from statevar.core.cell import Cell, Holder
+from statevar.errors import DTypeError, ShapeError, StateError
+
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+
+
+class Placeholder(Holder):
+    """What a variable holds in place of an array: a shape and dtype, or any pytree leaf."""
+
+    __slots__ = ("aval", "leaf", "reason", "sharding")
+
+    def __init__(self, leaf: Any, reason: str | None = None) -> None:
+        self.leaf = leaf
+        self.reason = reason
+        self.aval = self.sharding = None
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            self.sharding = leaf.sharding
+            self.aval = jax.typeof(leaf).update(weak_type=False)
+        elif is_numeric(leaf):
+            self.aval = _jax.array_aval(np.shape(leaf), jax.dtypes.result_type(leaf))
+
+    def share(self, cell: Cell) -> Placeholder:
+        return self
+
+    def array(self, subject: object) -> jax.Array:
+        if is_numeric(self.leaf):
+            return to_array(self.leaf, subject)
+        if self.reason is not None:
+            raise StateError(f"Cannot read {subject}: {self.reason}. Assign or restore it first.")
+        if self.aval is not None:
+            raise StateError(
+                f"Cannot read {subject}: it is abstract, with a shape and dtype but no value. "
+                "Assign it, or fill it with sv.restore, first."
+            )
+        raise StateError(
+            f"Cannot use {subject} as an array: it was rebuilt as a pytree around {self.leaf!r}. "
+            "Get that leaf with jax.tree.leaves."
+        )
+
+
+def is_numeric(value: Any) -> bool:
+    if isinstance(value, np.ndarray | np.generic):
+        return _kind(value.dtype) is not None
+    return isinstance(value, jax.Array | int | float | complex)
+
+
+def is_key(dtype: Any) -> bool:
+    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def type_name(aval: _jax.Aval) -> str:
+    return f"{aval.dtype}[{', '.join(map(str, aval.shape))}]"
+
+
+def _kind(dtype: Any) -> int | None:
+    return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
+
+
+def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
+    """`value` as a JAX or NumPy array, and whether its dtype may adapt to a variable's."""
+    if not isinstance(value, jax.Array) and hasattr(value, "__jax_array__"):
+        value = value.__jax_array__()
+    if isinstance(value, jax.Array):
+        return value, value.aval.weak_type
+    adapts = False
+    if isinstance(value, list | tuple):
+        leaves = jax.tree.leaves(value)
+        if any(isinstance(leaf, jax.Array) for leaf in leaves):
+            return _unwrapped(jnp.asarray(jax.tree.map(jnp.asarray, value)), subject)
+        adapts = not any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
+    elif not isinstance(value, np.generic):
+        # JAX hands the literals of a trace back as NumPy arrays that are marked weak.
+        adapts = isinstance(value, int | float | complex) or getattr(value, "weak_type", False)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(f"The value for {subject} is not rectangular: {error}") from None
+    if _kind(array.dtype) is None:
+        if isinstance(value, int):
+            raise DTypeError(f"{value} is too large for {subject}. Use a float.")
+        raise DTypeError(
+            f"The value for {subject} must be an array or a number, "
+            f"but got {type(value).__name__} ({array.dtype})."
+        )
+    return array.astype(array.dtype.newbyteorder("="), copy=False), adapts
+
+
+def _cast(array: Any, dtype: Any, subject: object) -> jax.Array:
+    if isinstance(array, jax.Array) and array.dtype == dtype and not array.aval.weak_type:
+        return array
+    if _kind(array.dtype) == _kind(dtype) == 1 and array.size and array.dtype != dtype:
+        limits = jnp.iinfo(dtype)
+        concrete = not isinstance(array, _jax.Tracer)
+        for extreme in (int(np.min(array)), int(np.max(array))) if concrete else ():
+            if not limits.min <= extreme <= limits.max:
+                raise DTypeError(
+                    f"{extreme} does not fit {np.dtype(dtype)}, the dtype for {subject}. "
+                    "Use a wider dtype (64-bit ones need jax_enable_x64)."
+                )
+    if isinstance(array, jax.Array):
+        return jax.lax.convert_element_type(array, dtype)
+    # A private copy, because JAX may alias NumPy memory that the user goes on to change.
+    return jax.device_put(np.array(array, dtype))
+
+
+def to_array(value: Any, subject: object, dtype: Any = None) -> jax.Array:
+    """A strongly typed array of `value`, in `dtype` or in the dtype that JAX gives it."""
+    array, _ = _unwrapped(value, subject)
+    if dtype is None and isinstance(array, jax.Array):
+        return _cast(array, array.dtype, subject)
+    dtype = array.dtype if dtype is None else dtype
+    return _cast(array, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True), subject)
+
+
+def checked(
+    value: Any, shape: tuple[int, ...] | None, dtype: Any, batch_axis: int | None, subject: object
+) -> jax.Array:
+    """`value` as an array that may be assigned. A `shape` of None leaves the shape unchecked."""
+    array, adapts = _unwrapped(value, subject)
+    if shape is not None and array.shape != shape:
+        _check_shape(array.shape, shape, batch_axis, subject)
+    given = array.dtype
+    if not isinstance(array, jax.Array):
+        given = jax.dtypes.canonicalize_dtype(given)
+    if given != dtype and not (adapts and _may_adapt(array, dtype)):
+        raise DTypeError(
+            f"Cannot assign to {subject}: expected dtype {dtype}, but got {given}. Nothing is cast "
+            "silently: convert the value with .astype(), or give the variable the right dtype."
+        )
+    return _cast(array, dtype, subject)
+
+
+def _check_shape(
+    given: tuple[int, ...], shape: tuple[int, ...], batch_axis: int | None, subject: object
+) -> None:
+    if len(given) != len(shape):
+        fix = "To fill it, write v[...] = x." if len(given) < len(shape) else "Reshape the value."
+        raise ShapeError(
+            f"Cannot assign to {subject}: expected shape {shape} (rank {len(shape)}), "
+            f"but got {given} (rank {len(given)}). {fix}"
+        )
+    if any(a != b and i != batch_axis for i, (a, b) in enumerate(zip(given, shape, strict=True))):
+        free = "Only the length of a batch_axis may change, and it has none."
+        if batch_axis is not None:
+            free = f"Only the length of its batch axis ({batch_axis}) may change."
+        raise ShapeError(
+            f"Cannot assign to {subject}: expected shape {shape}, but got {given}. {free}"
+        )
+
+
+def _may_adapt(array: Any, dtype: Any) -> bool:
+    given, wanted = _kind(array.dtype), _kind(dtype)
+    if given is None or wanted is None or given > wanted:
+        return False
+    if given == wanted == 1 and isinstance(array, _jax.Tracer):
+        narrow, wide = jnp.iinfo(array.dtype), jnp.iinfo(dtype)
+        return bool(wide.min <= narrow.min and narrow.max <= wide.max)
+    return True
+
+
+def placed(value: jax.Array, sharding: Any) -> jax.Array:
+    """`value` laid out over devices as `sharding` says."""
+    if sharding is None:
+        return value
+    if not isinstance(value, _jax.Tracer) and _jax.current_trace() is _jax.EAGER:
+        return value if value.sharding == sharding else jax.device_put(value, sharding)
+    if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes:
+        return jax.device_put(value, sharding)
+    return jax.lax.with_sharding_constraint(value, sharding)

@@ -1,0 +1,375 @@
+"""`Variable` and its two standard kinds."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from statevar import _jax
+from statevar._jax import EAGER, current_trace
+from statevar.core import access
+from statevar.core.arraylike import ArrayLike
+from statevar.core.attributes import StaticAttributes, attributes, set_attributes
+from statevar.core.cell import BATCH_AXIS, Cell, Holder, Layout
+from statevar.core.convert import Placeholder, to_array, type_name
+from statevar.core.frames import current_frame, innermost, open_frames, peek
+from statevar.core.indexing import evaluated, with_item
+from statevar.core.watch import changed_in_trace
+from statevar.errors import ShapeError, StateError
+
+_open_frame = innermost.get
+_VALUE_KEY = jax.tree_util.GetAttrKey("value")
+
+
+class Variable(ArrayLike):
+    """A mutable array that statevar's transforms find and keep up to date.
+
+    Args:
+        value_or_size: An int, or a tuple or list of ints, is a shape, filled with zeros.
+            Anything else is the value. A `jax.ShapeDtypeStruct` gives an abstract variable.
+        dtype: The dtype to convert the first value to. Later values must match it.
+        batch_axis: The one axis whose length an assignment may change.
+        axis_names: A name or None for each axis. The batch axis may be left out.
+        ready_to_trace: Whether the variable joins a `VariableStack` when it is touched.
+            None means yes, unless a stack is open now.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_cell", "_ready")
+
+    _ready_by_default: ClassVar[bool | None] = None
+    _is_stream: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        value_or_size: Any,
+        dtype: Any = None,
+        batch_axis: int | None = None,
+        *,
+        axis_names: Sequence[str | None] | None = None,
+        ready_to_trace: bool | None = None,
+    ) -> None:
+        site = _construction_site(self)
+        value = self._first_value(value_or_size, dtype, f"the new {type(self).__name__}")
+        ndim = len(value.aval.shape)
+        batch_axis = _normalized_axis(batch_axis, ndim)
+        if isinstance(value_or_size, Variable):
+            inherited = value_or_size.batch_axis
+            if batch_axis is None:
+                batch_axis = inherited
+            elif inherited not in (None, batch_axis):
+                raise ValueError(
+                    f"batch_axis={batch_axis} conflicts with the batch axis of the variable given "
+                    f"({inherited}). Leave it out, or pass the variable's .value."
+                )
+        layout = Layout(batch_axis, _completed_names(axis_names, ndim, batch_axis))
+        ready = self._ready_by_default if ready_to_trace is None else ready_to_trace
+        self._start(value, layout, ready, site)
+
+    def _first_value(self, given: Any, dtype: Any, subject: str) -> Any:
+        if isinstance(given, jax.ShapeDtypeStruct):
+            return Placeholder(given if dtype is None else given.update(dtype=dtype))
+        if not _is_shape(given):
+            return to_array(given, subject, dtype)
+        shape = (given,) if isinstance(given, int) else tuple(map(int, given))
+        as_value = f"np.array({given!r})"
+        if any(length < 0 for length in shape):
+            raise ShapeError(f"Ints are a shape, and {shape} is none. For a value, use {as_value}.")
+        lone_int = isinstance(given, int) and (given == 0 or isinstance(self, Parameter))
+        if lone_int or isinstance(given, list):
+            access.warn(
+                f"{type(self).__name__}({given!r}) makes zeros of shape {shape}. "
+                f"Pass {as_value} for that value, or the tuple {shape} for that shape."
+            )
+        return jnp.zeros(shape, dtype)
+
+    def _start(self, value: Any, layout: Layout, ready: bool | None, site: str | None) -> None:
+        self._cell = Cell(self, value, layout, site)
+        self._cell.is_stream = self._is_stream
+        self.ready_to_trace = ready
+
+    @classmethod
+    def _from_parts(
+        cls, leaf: Any, layout: Layout, ready: bool | None, site: str | None = None
+    ) -> Self:
+        """A variable around any leaf, made without running a subclass's constructor."""
+        variable = object.__new__(cls)
+        is_array = isinstance(leaf, jax.Array) and not leaf.aval.weak_type
+        if not is_array and not isinstance(leaf, Placeholder):
+            leaf = Placeholder(leaf)
+        variable._start(leaf, layout, ready, site)
+        return variable
+
+    @property
+    def value(self) -> jax.Array:
+        """The current value. Assigning checks its rank, shape and dtype."""
+        cell = self._cell
+        value = cell.value
+        is_plain = cell.home is None and not isinstance(value, Holder)
+        if is_plain and _open_frame() is None and current_trace() is EAGER:
+            return value
+        return access.read(cell)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        cell = self._cell
+        # No call may come between the type check and the store: a thread could pack the cell.
+        if (
+            _open_frame() is None
+            and current_trace() is EAGER
+            and type(value) is type(cell.value)
+            and value.aval is cell.fast_aval
+        ):
+            cell.value = value
+        else:
+            access.write(cell, value)
+
+    def update(self, value: Any) -> None:
+        """The same as `self.value = value`."""
+        self.value = value
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.value[evaluated(index)]
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        self.value = with_item(self.value, index, item, self._cell)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return access.typed(self._cell).aval.shape
+
+    @property
+    def dtype(self) -> Any:
+        return access.typed(self._cell).aval.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def sharding(self) -> Any:
+        """How the value lies on devices. An abstract variable that was never placed has None."""
+        known = self._layout.sharding
+        if known is not None or isinstance(self._cell.value, Placeholder):
+            return known
+        return self.value.sharding
+
+    @property
+    def _layout(self) -> Layout:
+        return peek(self._cell, current_frame()).layout
+
+    @property
+    def batch_axis(self) -> int | None:
+        """The axis whose length may change, counted from the front."""
+        return self._layout.batch_axis
+
+    @batch_axis.setter
+    def batch_axis(self, axis: int | None) -> None:
+        raise ValueError("batch_axis is read-only. Make a new variable with the axis you want.")
+
+    @property
+    def batch_size(self) -> int | None:
+        """The length of the batch axis, or None without one."""
+        axis = self.batch_axis
+        return None if axis is None else self.shape[axis]
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        raise ValueError("batch_size is read-only. Assign a value with the batch size you want.")
+
+    @property
+    def shape_without_batch(self) -> tuple[int, ...]:
+        axis = self.batch_axis
+        return tuple(length for i, length in enumerate(self.shape) if i != axis)
+
+    @property
+    def size_without_batch(self) -> int:
+        return math.prod(self.shape_without_batch)
+
+    @property
+    def axis_names(self) -> tuple[str | None, ...] | None:
+        """A name or None for each axis, by which `shard` places the variable."""
+        return self._layout.axis_names
+
+    @axis_names.setter
+    def axis_names(self, names: Sequence[str | None] | None) -> None:
+        cell = self._cell
+        if current_trace() is not (EAGER if cell.home is None else cell.home()):
+            raise changed_in_trace(f"the axis_names of {cell}")
+        names = _completed_names(names, self.ndim, self.batch_axis)
+        for binding in (cell, *(f.bindings[cell] for f in open_frames() if cell in f.bindings)):
+            binding.layout = binding.layout._replace(axis_names=names)
+        cell.relayout(cell.layout)
+
+    @property
+    def ready_to_trace(self) -> bool:
+        """Whether the variable joins a `VariableStack` when it is touched."""
+        return self._cell.tracked
+
+    @ready_to_trace.setter
+    def ready_to_trace(self, ready: bool | None) -> None:
+        self._ready = ready
+        in_stack = ready is None and any(frame.is_stack for frame in open_frames())
+        self._cell.tracked = not in_stack if ready is None else bool(ready)
+
+    def _bare_copy(self, memo: dict[int, Any] | None) -> Self:
+        value = access.read_raw(self._cell)
+        return self._from_parts(value, self._layout, self._ready, self._cell.site)
+
+    def clone(self) -> Self:
+        """An independent variable of the same class, value and metadata."""
+        twin = self._bare_copy(None)
+        set_attributes(twin, attributes(self))
+        return twin
+
+    def __copy__(self) -> Self:
+        return self.clone()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = self._bare_copy(memo)
+        set_attributes(twin, copy.deepcopy(attributes(self), memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        (leaf,), (batch_axis, axis_names, ready, own) = self._flatten()
+        return _unpickle, (type(self), leaf, batch_axis, axis_names, ready), own.values
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        set_attributes(self, state)
+
+    def __repr__(self) -> str:
+        binding = peek(self._cell, current_frame())
+        parts = [] if binding.aval is None else [type_name(binding.aval)]
+        if isinstance(binding.value, Placeholder):
+            parts.append("abstract" if parts else repr(binding.value.leaf))
+        elif binding.aval.size <= 8 and not isinstance(binding.value, _jax.Tracer):
+            value = binding.shared()
+            if value.is_fully_addressable and not self._is_stream:
+                parts.append(" ".join(str(value).split()))
+        for name in ("batch_axis", "axis_names"):
+            if getattr(binding.layout, name) is not None:
+                parts.append(f"{name}={getattr(binding.layout, name)}")
+        return f"{type(self).__name__}({', '.join(parts)})"
+
+    def _flatten(self) -> tuple[Sequence[Any], Any]:
+        value = access.read_raw(self._cell)
+        if isinstance(value, Placeholder):
+            value = value.leaf if value.reason is None else value.array(self._cell)
+        batch_axis, axis_names, _ = self._layout
+        return (value,), (batch_axis, axis_names, self._ready, StaticAttributes(attributes(self)))
+
+    def _flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], Any]:
+        (value,), static = self._flatten()
+        return ((_VALUE_KEY, value),), static
+
+    @classmethod
+    def _unflatten(cls, static: Any, children: Iterable[Any]) -> Self:
+        batch_axis, axis_names, ready, own = static
+        (leaf,) = children
+        variable = cls._from_parts(leaf, Layout(batch_axis, axis_names), ready)
+        set_attributes(variable, own.values)
+        return variable
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _register(cls)
+
+
+def _register(cls: type[Variable]) -> None:
+    jax.tree_util.register_pytree_with_keys(
+        cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
+    )
+
+
+_register(Variable)
+
+
+class TrainVar(Variable):
+    """A variable that is trained: `grad` and `Optimizer` select these in a module."""
+
+    _ready_by_default = True
+
+
+class Parameter(Variable):
+    """A setting that is not trained, and that can change without recompiling."""
+
+    _ready_by_default = True
+
+
+def is_abstract(variable: Variable) -> bool:
+    """Whether the variable has no value to read."""
+    value = peek(variable._cell, current_frame()).value
+    if not isinstance(value, Placeholder):
+        return False
+    try:
+        value.array(variable._cell)
+    except StateError:
+        return True
+    return False
+
+
+def _unpickle(
+    cls: type[Variable], leaf: Any, batch_axis: int | None, axis_names: Any, ready: bool | None
+) -> Variable:
+    """Users' pickles name this function, so it keeps its place and its signature."""
+    return cls._from_parts(leaf, Layout(batch_axis, axis_names), ready)
+
+
+def _construction_site(variable: Variable) -> str:
+    frame, _ = access.user_frame()
+    # The constructors of a user's subclass say nothing about which variable this is.
+    is_subclass = not type(variable).__module__.startswith("statevar.")
+    while is_subclass and frame.f_back and frame.f_locals.get("self") is variable:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def _is_shape(given: Any) -> bool:
+    if isinstance(given, tuple | list):
+        ints = int | np.integer if isinstance(given, tuple) else int
+        return all(isinstance(item, ints) and not isinstance(item, bool) for item in given)
+    return isinstance(given, int) and not isinstance(given, bool)
+
+
+def _normalized_axis(axis: int | None, ndim: int) -> int | None:
+    if axis is None:
+        return None
+    if not -ndim <= operator.index(axis) < ndim:
+        raise ShapeError(f"batch_axis={axis} is out of range for a value with {ndim} axes.")
+    return operator.index(axis) % ndim
+
+
+def _completed_names(
+    names: Sequence[str | None] | None, ndim: int, batch_axis: int | None
+) -> tuple[str | None, ...] | None:
+    if names is None:
+        return None
+    given = (names,) if isinstance(names, str) else tuple(names)
+    if not all(name is None or isinstance(name, str) for name in given):
+        raise TypeError(f"axis_names must be strings or None, but got {given}.")
+    if batch_axis is not None and len(given) == ndim - 1:
+        return (*given[:batch_axis], BATCH_AXIS, *given[batch_axis:])
+    if len(given) != ndim:
+        raise ShapeError(
+            f"axis_names={given} does not fit a value with {ndim} axes. "
+            "Give a name or None for each; only the batch axis may be left out."
+        )
+    return given

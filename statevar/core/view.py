@@ -1,0 +1,231 @@
+"""`VariableView`: a variable that is part of another."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from statevar import _jax
+from statevar.core.attributes import StaticAttributes, attributes, set_attributes
+from statevar.core.cell import Layout
+from statevar.core.convert import checked, type_name
+from statevar.core.indexing import (
+    Index,
+    entries,
+    entry_of_axis,
+    evaluated,
+    indexed_shape,
+    surviving_axis,
+)
+from statevar.core.variable import Variable
+from statevar.errors import ShapeError, StateError
+
+
+class VariableView(Variable):
+    """Reads and writes `variable[index]`, for any NumPy-style index.
+
+    The index may hold variables, which are read at each use. Only the origin is tracked and stored.
+    """
+
+    __slots__ = ("_index", "_made_for", "_origin")
+
+    def __init__(self, variable: Variable, index: Any) -> None:
+        if not isinstance(variable, Variable):
+            raise TypeError(
+                f"A view needs a Variable to look into, but got {type(variable).__name__}."
+            )
+        kept = tuple(map(_kept, entries(index)))
+        index = kept if isinstance(index, tuple) else kept[0]
+        self._attach(variable, index, (variable.ndim, variable.batch_axis))
+        indexed_shape(variable.shape, self._current_index(for_shape=True), self._cell)
+
+    def _attach(self, origin: Variable, index: Any, made_for: tuple[int, int | None]) -> None:
+        self._origin = origin
+        self._index = index
+        #: The origin's rank and batch axis that the index was written for.
+        self._made_for = made_for
+        if isinstance(origin, Variable):
+            self._cell = origin._cell
+
+    @classmethod
+    def _over(cls, origin: Variable, index: Any, made_for: tuple[int, int | None]) -> Self:
+        view = object.__new__(cls)
+        view._attach(origin, index, made_for)
+        return view
+
+    @property
+    def origin(self) -> Variable:
+        """The variable that this one is part of."""
+        return self._origin
+
+    @property
+    def index(self) -> Any:
+        """Which part of the origin this is."""
+        return self._index
+
+    def _current_index(self, for_shape: bool = False) -> Index:
+        given = entries(self._index)
+        index = evaluated(tuple(map(_same_shape, given)) if for_shape else given)
+        ndim, batch_axis = self._made_for
+        now = self._origin.ndim
+        if now == ndim:
+            return index
+        # Under vmap or scan, or in a stacked module, the origin has lost or gained an axis.
+        if now == ndim - 1 and batch_axis is not None and self._origin.batch_axis is None:
+            spelled, at = entry_of_axis(index, ndim, batch_axis)
+            if isinstance(spelled[at], slice) and spelled[at] == slice(None):
+                return spelled[:at] + spelled[at + 1 :]
+        elif index and index[0] is Ellipsis:
+            return index
+        raise ShapeError(
+            f"A view of {self._cell} was made for {ndim} axes, but here the variable has {now}. "
+            "Start the view's index with `...`, or leave the mapped batch axis whole with `:`."
+        )
+
+    @property
+    def value(self) -> jax.Array:
+        """The current value of `origin[index]`. Assigning checks its shape and dtype."""
+        whole, index = self._origin.value, self._current_index()
+        indexed_shape(whole.shape, index, self._cell)
+        return whole[index]
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        whole, index = self._origin.value, self._current_index()
+        shape = indexed_shape(whole.shape, index, self._cell)
+        part = checked(value, shape, whole.dtype, None, f"a view of {self._cell}")
+        self._origin.value = whole.at[index].set(part)
+
+    def _spread(self, part: jax.Array) -> jax.Array:
+        """Zeros in the shape of the outermost origin, with `part` added where this view lies."""
+        origin = self._origin
+        whole = jnp.zeros(origin.shape, part.dtype).at[self._current_index()].add(part)
+        return origin._spread(whole) if isinstance(origin, VariableView) else whole
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return indexed_shape(self._origin.shape, self._current_index(for_shape=True), self._cell)
+
+    @property
+    def sharding(self) -> Any:
+        return self.value.sharding
+
+    @property
+    def _layout(self) -> Layout:
+        batch_axis, names, _ = self._origin._layout
+        shape, index = self._origin.shape, self._current_index(for_shape=True)
+        if batch_axis is not None:
+            batch_axis = surviving_axis(shape, index, batch_axis)
+        if names is not None:
+            moved = {surviving_axis(shape, index, i): name for i, name in enumerate(names)}
+            names = tuple(moved.get(i) for i in range(self.ndim))
+        return Layout(batch_axis, names)
+
+    @property
+    def axis_names(self) -> tuple[str | None, ...] | None:
+        return self._layout.axis_names
+
+    @axis_names.setter
+    def axis_names(self, names: Any) -> None:
+        raise ValueError("A view takes its axis_names from its origin. Set them there.")
+
+    def _bare_copy(self, memo: dict[int, Any] | None) -> Self:
+        memo = {} if memo is None else memo
+        origin, index = copy.deepcopy((self._origin, self._index), memo)
+        return self._over(origin, index, self._made_for)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = (type(self), self._origin, self._index, self._made_for)
+        return _unpickle, parts, attributes(self)
+
+    def __repr__(self) -> str:
+        try:
+            shown = type_name(self)
+        except (StateError, AttributeError):  # rebuilt as a pytree around something else
+            shown = "?"
+        return f"{type(self).__name__}({shown} of {self._origin!r})"
+
+    def _flatten(self) -> tuple[Sequence[Any], Any]:
+        index = entries(self._index)
+        moving = [entry for entry in index if _moves(entry)]
+        fixed = tuple(_Fixed(entry) if not _moves(entry) else None for entry in index)
+        own = StaticAttributes(attributes(self))
+        static = (fixed, isinstance(self._index, tuple), self._made_for, own)
+        return (self._origin, *moving), static
+
+    def _flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], Any]:
+        children, static = self._flatten()
+        keys = [jax.tree_util.SequenceKey(i) for i in range(len(children) - 1)]
+        return list(zip([jax.tree_util.GetAttrKey("origin"), *keys], children, strict=True)), static
+
+    @classmethod
+    def _unflatten(cls, static: Any, children: Iterable[Any]) -> Self:
+        fixed, is_tuple, made_for, own = static
+        origin, *moving = children
+        index = tuple(moving.pop(0) if item is None else item.entry for item in fixed)
+        view = cls._over(origin, index if is_tuple else index[0], made_for)
+        set_attributes(view, own.values)
+        return view
+
+
+def root_of(variable: Variable) -> Variable:
+    """The variable that holds the value: itself, or the outermost origin of a view."""
+    while isinstance(variable, VariableView):
+        variable = variable.origin
+    return variable
+
+
+def _unpickle(cls: type[VariableView], origin: Variable, index: Any, made_for: Any) -> Variable:
+    """Users' pickles name this function, so it keeps its place and its signature."""
+    return cls._over(origin, index, made_for)
+
+
+def _kept(entry: Any) -> Any:
+    """An index entry that no later change to the user's list or array can reach."""
+    if isinstance(entry, slice):
+        bounds = (entry.start, entry.stop, entry.step)
+        if any(map(_moves, bounds)):
+            raise ShapeError(
+                "A view's slice needs fixed bounds, since they decide its shape. "
+                "Index with a variable that holds the positions instead."
+            )
+        return slice(*(bound if bound is None else operator.index(bound) for bound in bounds))
+    if isinstance(entry, list | tuple | range):
+        if any(isinstance(item, Variable) for item in entry):
+            raise TypeError("A view cannot follow a list of variables. Use one array variable.")
+        (entry,) = evaluated((entry,))
+    if isinstance(entry, np.ndarray | jax.Array) and not _moves(entry):
+        entry = np.array(entry)
+        entry.flags.writeable = False
+    return entry
+
+
+def _moves(entry: Any) -> bool:
+    return isinstance(entry, Variable | _jax.Tracer)
+
+
+def _same_shape(entry: Any) -> Any:
+    """Zeros for a variable of positions, whose value does not decide the view's shape."""
+    is_positions = isinstance(entry, Variable) and entry.dtype != np.bool_
+    return np.zeros(entry.shape, entry.dtype) if is_positions else entry
+
+
+class _Fixed:
+    """An index entry as pytree metadata: slices and arrays cannot be hashed as they are."""
+
+    def __init__(self, entry: Any) -> None:
+        self.entry = entry
+        is_array = isinstance(entry, np.ndarray)
+        self.key = (entry.shape, entry.dtype, entry.tobytes()) if is_array else repr(entry)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Fixed) and self.key == other.key

@@ -1,0 +1,1 @@
+"""Modules, and the paths and filters that find the variables in them."""

@@ -1,0 +1,58 @@
+"""`variables`, and the filter language that every function which selects variables shares."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from statevar.core.stack import VariableStack
+from statevar.core.variable import Variable
+from statevar.graph.paths import Graph
+
+Filter: TypeAlias = "type | str | Callable[[str, Any], bool] | tuple[Filter, ...]"
+
+
+def variables(target: Any, *filters: Filter) -> VariableStack:
+    """The variables of `target`, keyed by path, each once and in a stable order.
+
+    Args:
+        target: A variable, a module, or any list, tuple or dict of them.
+        *filters: All must match. Each is a class, a glob on the path (`*` crosses dots), a
+            predicate `(path, variable)`, or a tuple meaning any of these. A shared variable
+            matches by any of its paths.
+    """
+    stack = VariableStack(select(Graph(target), filters))
+    stack._closed_to_others = True
+    return stack
+
+
+def select(graph: Graph, filters: Sequence[Filter]) -> dict[str, Variable]:
+    check_filters(filters)
+    return {
+        path: variable
+        for path, variable in graph.variables.items()
+        if all(matches(given, variable, lambda v=variable: graph.paths_of(v)) for given in filters)  # type: ignore[misc]
+    }
+
+
+def check_filters(filters: Sequence[Any]) -> None:
+    for given in filters:
+        if isinstance(given, tuple):
+            check_filters(given)
+        elif isinstance(given, Variable) or not (isinstance(given, str) or callable(given)):
+            raise TypeError(
+                "A filter is a class, a glob, a predicate (path, variable) or a tuple of them, "
+                f"but got {type(given).__name__}."
+            )
+
+
+def matches(given: Filter, variable: Any, paths: Callable[[], Sequence[str]]) -> bool:
+    """`paths` is only called if the filter needs it: finding a variable's aliases is slow."""
+    if isinstance(given, tuple):
+        return any(matches(option, variable, paths) for option in given)
+    if isinstance(given, type):
+        return isinstance(variable, given)
+    if isinstance(given, str):
+        return any(path == given or fnmatch.fnmatchcase(path, given) for path in paths())
+    return any(given(path, variable) for path in paths())

@@ -1,0 +1,1 @@
+"""Bridges to Optax and Flax."""
