@@ -1,0 +1,91 @@
+"""Paths as people give them, and the names of the steps in a run's folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import urllib.parse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from statevar.errors import CheckpointError
+
+PathLike: TypeAlias = "str | os.PathLike[str]"
+
+MANIFEST = "statevar.json"
+ORBAX_METADATA = "_METADATA"
+#: At a URL, marks a folder as statevar's from before the first write until after the last.
+UNFINISHED = "statevar.unfinished"
+
+_STEP_NAME = re.compile("step_(0|[1-9][0-9]*)")
+
+
+def locate(path: PathLike) -> Path:
+    """An absolute path with no links in it or, for a URL, an `etils.epath.Path`."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The first argument must be a path, but got {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if not text:
+        raise CheckpointError("The path is empty. For the current folder, write '.'.")
+    if text.startswith("file://"):
+        text = urllib.parse.unquote(text.removeprefix("file://").removeprefix("localhost"))
+    elif is_url(text):
+        from etils import epath
+
+        remote: Any = epath.Path(text)
+        return remote
+    return Path(text).expanduser().resolve()
+
+
+def is_url(path: PathLike) -> bool:
+    return re.match("[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)) is not None
+
+
+def step_folder(run: Path, step: int) -> Path:
+    return run / f"step_{step}"
+
+
+def list_steps(run: PathLike) -> dict[int, Path]:
+    """The checkpoints in a `Checkpointer`'s folder by step, oldest first, damaged ones too."""
+    run = locate(run)
+    with explained(f"list {run}"):
+        children = list(run.iterdir()) if run.is_dir() else []
+        found = {
+            int(name[1]): child
+            for child in children
+            if (name := _STEP_NAME.fullmatch(child.name))
+            and child.is_dir()
+            and holds_checkpoint(child)
+        }
+    return dict(sorted(found.items()))
+
+
+def holds_checkpoint(folder: Path) -> bool:
+    marks = (MANIFEST, ORBAX_METADATA)
+    return any((folder / name).exists() for name in marks) and not is_unfinished(folder)
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    """The size of every file below `folder`, by its relative path."""
+    sizes = {}
+    for child in folder.iterdir():
+        if child.is_dir() and (is_url(child) or not child.is_symlink()):
+            sizes |= {f"{child.name}/{name}": size for name, size in file_sizes(child).items()}
+        else:
+            sizes[child.name] = child.stat().length if is_url(child) else child.lstat().st_size  # type: ignore[attr-defined]
+    return sizes
+
+
+@contextlib.contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Turn a failure of the file system into a `CheckpointError`."""
+    try:
+        yield
+    except (OSError, ImportError) as error:  # a URL's file system may need a package
+        raise CheckpointError(f"Cannot {action}: {error}") from error

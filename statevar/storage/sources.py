@@ -1,0 +1,93 @@
+"""`open_source`: one way in to every kind of file that statevar reads."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from pathlib import Path
+
+from statevar.errors import CheckpointError
+from statevar.storage import atomic, orbax_io
+from statevar.storage.entries import DamagedError, Entry, Source
+from statevar.storage.foreign import NpzSource, OrbaxSource
+from statevar.storage.locations import (
+    MANIFEST,
+    ORBAX_METADATA,
+    PathLike,
+    explained,
+    is_url,
+    list_steps,
+    locate,
+)
+from statevar.storage.reader import CheckpointSource
+from statevar.storage.safetensors_io import SafetensorsSource
+
+__all__ = ["DamagedError", "Entry", "Source", "list_steps", "open_source"]
+
+_KINDS = "statevar reads its own and Orbax's checkpoints, .safetensors and .npz"
+
+
+def open_source(path: PathLike) -> Source:
+    """Open a checkpoint, the latest step of a run, or another tool's file. No array is read."""
+    found = locate(path)
+    with explained(f"read {found}"):
+        if not is_url(found):
+            found = atomic.surviving(found)
+        if found.is_dir():
+            return _open_folder(found)
+        if not found.exists():
+            raise CheckpointError(f"There is no checkpoint at {found}: the path does not exist.")
+        # In a download cache, an index is a link whose name, not whose target, is beside its files.
+        return _open_file(found if is_url(found) or not Path(path).is_symlink() else _link(path))
+
+
+def _link(path: PathLike) -> Path:
+    return locate(Path(path).parent) / Path(path).name
+
+
+def _open_file(file: Path) -> Source:
+    if file.name == MANIFEST:
+        return CheckpointSource(file.parent)
+    with file.open("rb") as stream:
+        start = stream.read(9)
+    if file.suffix == ".safetensors" or file.name.endswith(".index.json") or start[8:] == b"{":
+        return SafetensorsSource(file)
+    if file.suffix == ".npz" or start.startswith(b"PK"):
+        return NpzSource(file)
+    raise CheckpointError(f"{file} is not a checkpoint: {_KINDS}, and never unpickles.")
+
+
+def _open_folder(folder: Path) -> Source:
+    if (folder / MANIFEST).exists() or _lost_its_manifest(folder):
+        return CheckpointSource(folder)
+    if (folder / ORBAX_METADATA).exists():
+        return OrbaxSource(folder, {"": folder})
+    if steps := list_steps(folder):
+        return _open_folder(steps[max(steps)])
+    children = sorted(folder.iterdir())
+    trees = {c.name: c for c in children if c.is_dir() and (c / ORBAX_METADATA).exists()}
+    # Orbax's CheckpointManager and Flax name the steps of a run like this.
+    numbered = {
+        int(match[1]): child
+        for child in children
+        if (match := re.fullmatch("(?:checkpoint_)?([0-9]+)", child.name))
+        and (child.name in trees or (child / "_CHECKPOINT_METADATA").exists())
+    }
+    if numbered:
+        source = _open_folder(numbered[max(numbered)])
+        source.step = max(numbered)
+        return source
+    if trees and (folder / "_CHECKPOINT_METADATA").exists():
+        return OrbaxSource(folder, trees if len(trees) > 1 else {"": trees.popitem()[1]})
+    for suffix in (".safetensors.index.json", ".safetensors"):
+        files = [child for child in children if child.name.endswith(suffix)]
+        if len(files) == 1:
+            return SafetensorsSource(files[0])
+    inside = f" Did you mean one of {sorted(trees)[:5]} inside it?" if trees else ""
+    raise CheckpointError(f"There is no checkpoint in {folder}: {_KINDS}.{inside}")
+
+
+def _lost_its_manifest(folder: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        return orbax_io.MARK in (orbax_io.settings(folder).get("custom_metadata") or ())
+    return False
