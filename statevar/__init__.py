@@ -20,21 +20,70 @@ from statevar.errors import (
 )
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
+from statevar.transforms.autodiff import (
+    grad,
+    hessian,
+    jacfwd,
+    jacrev,
+    jvp,
+    value_and_grad,
+    vector_grad,
+    vjp,
+)
+from statevar.transforms.batching import vmap
+from statevar.transforms.branches import cond, switch
+from statevar.transforms.jit import jit
+from statevar.transforms.loops import for_loop, fori_loop, scan, while_loop
+from statevar.transforms.pure import pure
+from statevar.transforms.settings import configure
+from statevar.transforms.sharding import shard, shard_map
+from statevar.transforms.staging import eval_shape, make_jaxpr, remat
 
 if TYPE_CHECKING:
-    pass
+    from statevar.interop.linen import from_linen
+    from statevar.interop.nnx import from_nnx, to_nnx
+    from statevar.interop.optimizer import Optimizer
+    from statevar.reports.plot import plot_network
+    from statevar.reports.statistics import stats
+    from statevar.reports.summary import print_summary, summary
+    from statevar.storage.checkpoint import load_arrays, restore, save, save_safetensors
+    from statevar.storage.checkpointer import Checkpointer
+    from statevar.storage.codecs import Codec, register_codec
+    from statevar.storage.model_files import describe, load_model, save_model
 
 __version__ = "0.1.0"
 
 # These load on first use, since they bring in Orbax, Flax, Optax or a renderer.
-_LAZY = {}
+_LAZY = {
+    "Checkpointer": "storage.checkpointer",
+    "Codec": "storage.codecs",
+    "Optimizer": "interop.optimizer",
+    "describe": "storage.model_files",
+    "from_linen": "interop.linen",
+    "from_nnx": "interop.nnx",
+    "load_arrays": "storage.checkpoint",
+    "load_model": "storage.model_files",
+    "plot_network": "reports.plot",
+    "print_summary": "reports.summary",
+    "register_codec": "storage.codecs",
+    "restore": "storage.checkpoint",
+    "save": "storage.checkpoint",
+    "save_model": "storage.model_files",
+    "save_safetensors": "storage.checkpoint",
+    "stats": "reports.statistics",
+    "summary": "reports.summary",
+    "to_nnx": "interop.nnx",
+}
 
 __all__ = [
     "BATCH_AXIS",
     "CheckpointError",
+    "Checkpointer",
+    "Codec",
     "DTypeError",
     "MathError",
     "Module",
+    "Optimizer",
     "Parameter",
     "RandomState",
     "ShapeError",
@@ -47,9 +96,47 @@ __all__ = [
     "Variable",
     "VariableStack",
     "VariableView",
+    "cond",
+    "configure",
+    "describe",
+    "eval_shape",
+    "for_loop",
+    "fori_loop",
+    "from_linen",
+    "from_nnx",
+    "grad",
+    "hessian",
+    "jacfwd",
+    "jacrev",
+    "jit",
+    "jvp",
+    "load_arrays",
+    "load_model",
+    "make_jaxpr",
+    "plot_network",
+    "print_summary",
+    "pure",
+    "register_codec",
+    "remat",
+    "restore",
+    "save",
+    "save_model",
+    "save_safetensors",
+    "scan",
+    "shard",
+    "shard_map",
+    "stats",
+    "summary",
+    "switch",
+    "to_nnx",
+    "value_and_grad",
     "var_dict",
     "var_list",
     "variables",
+    "vector_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
 ]
 
 if not TYPE_CHECKING:

@@ -46,6 +46,15 @@ def freezes_constants(trace: Trace) -> bool:
     return trace is not EAGER and type(trace).__name__ not in _UNCACHED_TRACES
 
 
+def is_staging() -> bool:
+    """Whether operations are being recorded rather than run."""
+    return any(map(freezes_constants, enclosing_traces(current_trace())))
+
+
+def jit_is_disabled() -> bool:
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+
 def differs_by_lane(value: Any, vmap_trace: Trace) -> bool:
     """Only for the wording of an error: `out_axes=None` makes JAX check this again."""
     is_ours = getattr(value, "_trace", None) is vmap_trace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import importlib
 import math
 import operator
 from collections.abc import Iterable, Sequence
@@ -268,6 +269,10 @@ class Variable(ArrayLike):
             if getattr(binding.layout, name) is not None:
                 parts.append(f"{name}={getattr(binding.layout, name)}")
         return f"{type(self).__name__}({', '.join(parts)})"
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        view = importlib.import_module("statevar.reports.treescope_view")  # a higher layer
+        return view.render(self, path, subtree_renderer)
 
     def _flatten(self) -> tuple[Sequence[Any], Any]:
         value = access.read_raw(self._cell)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import reprlib
 import types
 from collections.abc import Iterator
@@ -109,6 +110,10 @@ class Module:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return super().__reduce_ex__(max(protocol, 2))  # older protocols skip `__new__`
+
+    def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
+        view = importlib.import_module("statevar.reports.treescope_view")  # a higher layer
+        return view.render(self, path, subtree_renderer)
 
     @reprlib.recursive_repr()
     def __repr__(self) -> str:

@@ -1,0 +1,114 @@
+"""Staging a loop's body so that what it carries has the same type going in and coming out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from statevar import _jax
+from statevar.core import access
+from statevar.core.cell import Binding, Cell
+from statevar.core.convert import type_name
+from statevar.core.variable import Variable
+from statevar.errors import ShapeError, TraceError
+from statevar.graph.blueprint import is_stateful
+from statevar.transforms.arguments import Split
+from statevar.transforms.capture import Staged, StagingFrame, stage, with_type_of
+
+
+class LoopFrame(StagingFrame):
+    def __init__(self, sliced: Sequence[Cell], widened: dict[Cell, _jax.Aval]) -> None:
+        super().__init__()
+        self.sliced, self.widened = set(sliced), widened
+
+    def slot_binding(self, cell: Cell, outer: Binding) -> Binding:
+        aval, layout = self.widened.get(cell, outer.aval), outer.layout
+        if cell in self.sliced:
+            aval, layout = _jax.row_aval(aval), layout.without_axis(0)
+        return Binding(self.new_slot(cell, aval), aval, layout)
+
+    def peek(self, cell: Cell) -> Binding | None:
+        return self.bind(cell, False) if cell in self.sliced else super().peek(cell)
+
+
+class Carry:
+    """The user's carry, whose modules and variables stay where they are, by reference."""
+
+    def __init__(self, initial: Any, sliced: Sequence[Cell] = ()) -> None:
+        self.split = Split(initial).check("loop carry")
+        self.arrays = self.split.arrays
+        self._sliced = sliced
+        #: Variables that come to differ between devices in the loop, under `shard_map`.
+        self._widened: dict[Cell, _jax.Aval] = {}
+
+    def arrays_of(self, returned: Any) -> list[Any]:
+        """The arrays of a carry that the body returned, once its structure is checked."""
+        leaves, tree = jax.tree.flatten(returned, is_leaf=is_stateful)
+        if tree != self.split.tree:
+            raise TypeError(
+                f"The loop's body must return a carry of the structure it got, {self.split.tree}, "
+                f"but returned {tree}."
+            )
+        for old, new in zip(self.split.leaves, leaves, strict=True):
+            if new is not old and (is_stateful(old) or is_stateful(new)):
+                what = new if is_stateful(new) else old
+                raise TraceError(
+                    f"The loop's carry has {what._cell if isinstance(what, Variable) else what} on "
+                    "only one side of the body. Modules and variables are carried by reference, "
+                    "so return the same object; to carry a variable's value, use its .value."
+                )
+        return [leaves[place] for place in self.split.places]
+
+    def _frame(self) -> LoopFrame:
+        return LoopFrame(self._sliced, self._widened)
+
+    def stage(self, body: Callable[..., Any], others: Sequence[Any]) -> tuple[Staged, list[Any]]:
+        """Stage `body(*carry arrays, *others)`, whose outputs start with the new carry arrays."""
+        while True:
+            staged, outer = stage(body, [*self.arrays, *others], self._frame())
+            if not self._widen(staged, staged.out_avals):
+                return staged, outer
+
+    def stage_condition(self, test: Callable[..., Any]) -> tuple[Staged, list[Any]]:
+        staged, outer = stage(test, self.arrays, self._frame())
+        if [(aval.shape, aval.dtype) for aval in staged.out_avals] != [((), bool)]:
+            got = ", ".join(map(type_name, staged.out_avals))
+            raise TypeError(f"A loop's condition must return one boolean, but got ({got}).")
+        self._widen(staged, [])
+        return staged, outer
+
+    def _widen(self, staged: Staged, carried: Sequence[_jax.Aval]) -> bool:
+        """Promote what the body promotes. The body must then be traced again, as in JAX."""
+        widened = False
+        for i, (array, new) in enumerate(zip(self.arrays, carried, strict=False)):
+            old = jax.typeof(array)
+            if old.weak_type and old.dtype != new.dtype:
+                with jax.numpy_dtype_promotion("standard"):
+                    dtype = jnp.result_type(array, new.dtype)
+                self.arrays[i], widened = jax.lax.convert_element_type(array, dtype), True
+            elif not _jax.varying_axes(new) <= _jax.varying_axes(old):
+                self.arrays[i], widened = with_type_of(array, new), True
+        for cell, new in zip(staged.writes, staged.write_avals, strict=True):
+            old = self._widened.get(cell, access.typed(cell).aval)
+            old = _jax.row_aval(old) if cell in self._sliced else old
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise ShapeError(
+                    f"The loop's body changes {cell} from {type_name(old)} to {type_name(new)}, "
+                    "but a compiled loop needs fixed shapes. Resize it before the loop."
+                )
+            if cell not in self._sliced and not _jax.varying_axes(new) <= _jax.varying_axes(old):
+                self._widened[cell] = jax.typeof(with_type_of(self.first_value(cell), new))
+                widened = True
+        return widened
+
+    def first_value(self, cell: Cell) -> Any:
+        value = access.read(cell)
+        return with_type_of(value, self._widened[cell]) if cell in self._widened else value
+
+
+def like(new: Sequence[Any], old: Sequence[Any]) -> list[Any]:
+    """A body's results with the sharding types of its inputs."""
+    return [with_type_of(value, jax.typeof(was)) for value, was in zip(new, old, strict=True)]

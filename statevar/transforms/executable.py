@@ -1,0 +1,161 @@
+"""Compiling a staged function: which variables are packed or donated, and XLA's side of it.
+
+Nothing here refers to a variable, so a fresh model of the same shapes shares the executable.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from statevar import _jax
+from statevar.core.convert import is_key
+
+# Measured on CPU; docs/performance.md gives the reasons.
+DONATE_FROM_BYTES = 1 << 17
+PACK_UP_TO_BYTES = 1 << 12
+PACK_FROM_COUNT = 48
+PACK_LENGTH = 16
+
+_MOST_SHARED = 128
+
+
+class Port(NamedTuple):
+    """One array that goes in or out of the executable, for one variable or a pack of them."""
+
+    form: Literal["plain", "owned", "key", "pack"]
+    #: The positions of its variables among the jaxpr's inputs, or () if it is only written.
+    inputs: tuple[int, ...]
+    #: The same among the jaxpr's outputs, or () if it is only read.
+    outputs: tuple[int, ...]
+    dtype: Any
+    sharding: Any
+
+
+class State(NamedTuple):
+    """One variable as the jaxpr sees it."""
+
+    input: int | None
+    output: int | None
+    aval: _jax.Aval
+    keeps_type: bool
+    sharding: Any
+
+
+def choose_ports(states: Sequence[State], donate: bool, pack: bool) -> list[tuple[Port, list[int]]]:
+    """The ports, each with its variables' positions in `states`; the written ones come first.
+
+    The choice follows from shapes alone, so that a resumed run rounds as the original did.
+    """
+    chosen: list[tuple[Any, list[int]]] = []
+    small: dict[_jax.Aval, list[int]] = {}
+    for i, state in enumerate(states):
+        is_updated = state.input is not None and state.output is not None and state.keeps_type
+        size = state.aval.size * state.aval.dtype.itemsize
+        if is_key(state.aval.dtype):
+            chosen.append(("key", [i]))
+        elif is_updated and pack and 0 < size <= PACK_UP_TO_BYTES and state.sharding is None:
+            small.setdefault(state.aval, []).append(i)
+        else:
+            is_large = is_updated and donate and size >= DONATE_FROM_BYTES
+            chosen.append(("owned" if is_large else "plain", [i]))
+    worthwhile = sum(len(group) for group in small.values() if len(group) > 1) >= PACK_FROM_COUNT
+    length = PACK_LENGTH if worthwhile else 1
+    for group in small.values():
+        packs = [group[start : start + length] for start in range(0, len(group), length)]
+        chosen += [("pack" if len(members) > 1 else "plain", members) for members in packs]
+
+    def port(form: Any, members: list[State]) -> Port:
+        inputs = tuple(state.input for state in members if state.input is not None)
+        outputs = tuple(state.output for state in members if state.output is not None)
+        return Port(form, inputs, outputs, members[0].aval.dtype, members[0].sharding)
+
+    ports = [(port(form, [states[i] for i in members]), members) for form, members in chosen]
+    return sorted(ports, key=lambda pair: not pair[0].outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """The executable takes the ports that are read, the constants, and then the arguments."""
+
+    ports: tuple[Port, ...]
+    constant_inputs: tuple[int, ...]
+    in_shardings: tuple[Any, ...]
+    out_shardings: tuple[Any, ...]
+    donated_arguments: tuple[int, ...]
+    jit_options: tuple[tuple[str, Any], ...]
+
+
+class StaleConfig(Exception):
+    """JAX wants to trace again, so its configuration may not be the one we traced under."""
+
+
+class _Permission(threading.local):
+    #: Set by a caller that has just compared JAX's configuration with the trace's.
+    to_trace = False
+
+
+permission = _Permission()
+
+_shared: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_shared_lock = threading.Lock()
+
+
+def shared_executable(jaxpr: _jax.Jaxpr, signature: Signature, name: str, key: Hashable) -> Any:
+    """A jitted function for `jaxpr`; the same one as before if `key` was seen recently."""
+    if key is None:
+        return _jitted(jaxpr, signature, name)
+    with _shared_lock:
+        executable = _shared.pop((key, signature), None) or _jitted(jaxpr, signature, name)
+        _shared[key, signature] = executable
+        if len(_shared) > _MOST_SHARED:
+            _shared.popitem(last=False)
+    return executable
+
+
+def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
+    read = [port for port in signature.ports if port.inputs]
+    written = [port for port in signature.ports if port.outputs]
+    fixed = len(read) + len(signature.constant_inputs)
+
+    def step(*arrays: Any) -> tuple[Any, ...]:
+        if not permission.to_trace:
+            raise StaleConfig
+        closure = dict(zip(signature.constant_inputs, arrays[len(read) :], strict=False))
+        for port, array in zip(read, arrays, strict=False):
+            closure.update(zip(port.inputs, _unloaded(port, array), strict=True))
+        results = _jax.eval_jaxpr(
+            jaxpr, *(closure[i] for i in range(len(closure))), *arrays[fixed:]
+        )
+        state = [_loaded(port, [results[i] for i in port.outputs]) for port in written]
+        return *state, *results[sum(len(port.outputs) for port in written) :]
+
+    step.__name__ = step.__qualname__ = name
+    options = {key: dict(v) if key == "compiler_options" else v for key, v in signature.jit_options}
+    if any(sharding is not None for sharding in signature.in_shardings):
+        options["in_shardings"] = (None,) * fixed + signature.in_shardings
+    out_shardings = (*(port.sharding for port in written), *signature.out_shardings)
+    if any(sharding is not None for sharding in out_shardings):
+        options["out_shardings"] = out_shardings
+    donated = [i for i, port in enumerate(read) if port.form == "owned"]
+    donated += [fixed + i for i in signature.donated_arguments]
+    return jax.jit(step, donate_argnums=donated, **options)
+
+
+# Without the barriers XLA fuses across a whole pack, which takes far longer to compile.
+def _unloaded(port: Port, array: Any) -> Sequence[Any]:
+    if port.form == "pack":
+        return jax.lax.optimization_barrier(jnp.unstack(array))
+    return [jax.random.wrap_key_data(array, dtype=port.dtype) if port.form == "key" else array]
+
+
+def _loaded(port: Port, values: list[Any]) -> Any:
+    if port.form == "pack":
+        return jnp.stack(jax.lax.optimization_barrier(values))
+    return jax.random.key_data(values[0]) if port.form == "key" else values[0]

@@ -1,0 +1,254 @@
+"""Running an executable on the variables' own buffers, outside any frame or trace."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import signal
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from itertools import chain, starmap
+from typing import Any
+
+import jax
+import numpy as np
+
+from statevar.core.cell import Cell, Holder, buffer_lock, epochs
+from statevar.core.convert import Placeholder
+from statevar.transforms.buffers import KeyData, Owned, Pack, Row, plain_array, private_copy
+from statevar.transforms.capture import Staged, commit
+from statevar.transforms.executable import (
+    Port,
+    Signature,
+    State,
+    choose_ports,
+    permission,
+    shared_executable,
+)
+from statevar.transforms.fingerprint import Fingerprint
+from statevar.transforms.settings import settings
+
+_exhaust = collections.deque[Any](maxlen=0).extend
+
+
+class Program:
+    """One staged function, bound to the variables that it reads and writes."""
+
+    def __init__(
+        self, staged: Staged, fingerprint: Fingerprint, config: object, name: str, **signature: Any
+    ) -> None:
+        self._has_callbacks = fingerprint.has_callbacks
+        may_tune = not self._has_callbacks
+        cells, states = _states(staged)
+        may_pack = may_tune and settings.packing and jax.default_backend() == "cpu"
+        ports = choose_ports(states, may_tune and settings.donation, may_pack)
+        self._ports = [(port, [cells[i] for i in members]) for port, members in ports]
+        self._members = [tuple(map(weakref.ref, group)) for _, group in self._ports]
+        self._donates = any(port.form == "owned" for port, _ in ports)
+        constants = {i: c for i, c in enumerate(staged.closure) if not isinstance(c, Cell)}
+        self._constants = [_on_device(constant) for constant in constants.values()]
+        self.executable = shared_executable(
+            staged.jaxpr,
+            Signature(tuple(port for port, _ in ports), tuple(constants), **signature),
+            name,
+            fingerprint.key and (fingerprint.key, config),
+        )
+        #: Whether a run is known to leave every variable's type and sharding as they were.
+        self._settled = False
+        self._bound_at: int | None = None
+        # Arrays are fetched from and stored to `getattr(holder, name)`.
+        self._sources: tuple[list[Any], list[str]] = [], []
+        self._sinks: tuple[list[Any], list[str]] = [], []
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        if self._settled and not self._donates:
+            with buffer_lock:
+                return self._dispatch(arguments)
+        if self._has_callbacks:
+            return self._run_with_callbacks(arguments)
+        with _interrupts_deferred(), buffer_lock:
+            try:
+                if self._donates and (jax.debug_nans.value or jax.debug_infs.value):
+                    return self._run_on_copies(arguments)
+                results = self._dispatch(arguments)
+            except Exception:
+                self._mark_lost()
+                raise
+            if not self._settled:
+                self._settled = self._adopt_types()
+            return results
+
+    def run_first(self, arguments: Sequence[Any]) -> list[Any]:
+        """Run, letting JAX trace. The caller has checked that JAX's configuration is ours."""
+        self._settled = False
+        with _tracing_permitted():
+            return self.run(arguments)
+
+    def lower(self, arguments: Sequence[Any]) -> Any:
+        with _tracing_permitted():
+            return self.executable.lower(*self._input_types(), *self._constants, *arguments)
+
+    def _dispatch(self, arguments: Sequence[Any]) -> list[Any]:
+        if self._bound_at != epochs.holders:
+            self._bind()
+        inputs = [*map(getattr, *self._sources), *self._constants, *arguments]
+        results = chain.from_iterable(starmap(self.executable, (inputs,)))
+        # The call and all the stores happen within this one C call, and Python only handles
+        # signals between bytecodes. So an interrupt finds every variable at the same step.
+        _exhaust(map(setattr, *self._sinks, results))
+        return [*results]
+
+    def _bind(self) -> None:
+        """Put each value in the form that its port needs."""
+        # Written ports come first, so a later port that only reads finds its cell's final form.
+        places = [
+            _place(port, cells, members)
+            for (port, cells), members in zip(self._ports, self._members, strict=True)
+        ]
+        sources = [
+            place for place, (port, _) in zip(places, self._ports, strict=True) if port.inputs
+        ]
+        sinks = [
+            place for place, (port, _) in zip(places, self._ports, strict=True) if port.outputs
+        ]
+        self._sources = [holder for holder, _ in sources], [name for _, name in sources]
+        self._sinks = [holder for holder, _ in sinks], [name for _, name in sinks]
+        # A written cell that had no value is about to change its form without a new epoch.
+        is_stable = not any(isinstance(getattr(*sink, None), Holder) for sink in sinks)
+        self._bound_at = epochs.holders if is_stable else None
+
+    def _adopt_types(self) -> bool:
+        before = epochs.structure
+        for port, cells in self._ports:
+            if port.outputs and port.form != "pack":
+                value = cells[0].value
+                cells[0].adopt_type(value.array if isinstance(value, Owned) else cells[0].shared())
+            elif port.outputs and cells[0].value.pack.array.aval.sharding.mesh.size > 1:
+                for cell in cells:  # sharded arguments have spread the pack over a mesh
+                    cell.store(cell.shared())
+        return epochs.structure == before
+
+    def _run_with_callbacks(self, arguments: Sequence[Any]) -> list[Any]:
+        """Callbacks may read variables, so no lock is held and nothing is stored until the end."""
+        inputs = [_raw(port, cells[0]) for port, cells in self._ports if port.inputs]
+        results = jax.block_until_ready(self.executable(*inputs, *self._constants, *arguments))
+        jax.effects_barrier()
+        written = [(port, cells[0]) for port, cells in self._ports if port.outputs]
+        commit(
+            {
+                cell: KeyData(array, port.dtype).share(cell) if port.form == "key" else array
+                for (port, cell), array in zip(written, results, strict=False)
+            }
+        )
+        return list(results[len(written) :])
+
+    def _run_on_copies(self, arguments: Sequence[Any]) -> list[Any]:
+        """JAX's NaN checks raise after the step has run, when donated inputs are already gone."""
+        before = {cells[0]: plain_array(cells[0]) for p, cells in self._ports if p.form == "owned"}
+        try:
+            return self._dispatch(arguments)
+        except Exception:
+            commit(before)
+            raise
+
+    def _mark_lost(self) -> None:
+        for _, (cell, *_) in self._ports:
+            if isinstance(cell.value, Owned) and cell.value.array.is_deleted():
+                like = jax.ShapeDtypeStruct(cell.aval.shape, cell.aval.dtype)
+                cell.replace(
+                    Placeholder(like, "it was donated to a step that failed on the device")
+                )
+
+    def _input_types(self) -> Iterator[Any]:
+        for port, (cell, *others) in self._ports:
+            if port.inputs:
+                shape = (1 + len(others), *cell.aval.shape) if others else cell.aval.shape
+                like = jax.ShapeDtypeStruct(shape, port.dtype)
+                like = jax.eval_shape(jax.random.key_data, like) if port.form == "key" else like
+                yield jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=port.sharding)
+
+
+def _states(staged: Staged) -> tuple[list[Cell], list[State]]:
+    inputs = {item: i for i, item in enumerate(staged.closure) if isinstance(item, Cell)}
+    outputs = {cell: i for i, cell in enumerate(staged.writes)}
+    cells, states = list(inputs | outputs), []
+    for cell in cells:
+        new = staged.write_avals[outputs[cell]] if cell in outputs else cell.aval
+        keeps_type = (new.shape, new.dtype) == (cell.aval.shape, cell.aval.dtype)
+        aval = cell.aval if keeps_type else new
+        states.append(
+            State(inputs.get(cell), outputs.get(cell), aval, keeps_type, cell.layout.sharding)
+        )
+    return cells, states
+
+
+def _place(port: Port, cells: list[Cell], members: tuple[Any, ...]) -> tuple[Any, str]:
+    if port.form == "pack":
+        return Pack.of(cells, members), "array"
+    (cell,) = cells
+    value = cell.value
+    if isinstance(value, Placeholder) and not port.inputs and port.form != "key":
+        return cell, "value"
+    if port.form == "key":
+        if isinstance(value, Placeholder) and not port.inputs:
+            return _FirstKey(cell, port.dtype), "array"
+        if not isinstance(value, KeyData):
+            cell.replace(KeyData(_raw(port, cell), port.dtype))
+    elif port.form == "owned":
+        if not isinstance(value, Owned):
+            cell.replace(Owned(private_copy(plain_array(cell))))
+    elif port.outputs or not isinstance(value, Owned | Row):
+        cell.replace(plain_array(cell))
+        return cell, "value"
+    return cell.value, "array"
+
+
+class _FirstKey:
+    """Where the first value of an abstract key goes. Until then the variable stays abstract."""
+
+    def __init__(self, cell: Cell, dtype: Any) -> None:
+        self.cell, self.dtype = cell, dtype
+
+    array = property(None, lambda self, bits: self.cell.replace(KeyData(bits, self.dtype)))
+
+
+def _raw(port: Port, cell: Cell) -> jax.Array:
+    array = plain_array(cell)
+    return jax.random.key_data(array) if port.form == "key" else array
+
+
+def _on_device(constant: Any) -> Any:
+    """Constants are passed as arguments, so that they are no part of the executable."""
+    if isinstance(constant, np.ndarray):
+        return jax.device_put(np.array(constant))
+    is_pinned = isinstance(constant, jax.Array) and constant.committed and jax.device_count() > 1
+    if is_pinned and constant.sharding.num_devices == 1 and isinstance(constant.dtype, np.dtype):
+        return jax.device_put(np.asarray(constant))  # it must be free to follow the variables
+    return constant
+
+
+@contextlib.contextmanager
+def _tracing_permitted() -> Iterator[None]:
+    before, permission.to_trace = permission.to_trace, True
+    try:
+        yield
+    finally:
+        permission.to_trace = before
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C, because JAX may run Python between donating inputs and returning."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received: list[Any] = []
+    try:
+        signal.signal(signal.SIGINT, lambda *details: received.append(details))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])

@@ -1,0 +1,60 @@
+"""A progress bar for a compiled scan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_UPDATES = 50
+
+
+class _Bar:
+    def __init__(self, total: int, first: int) -> None:
+        self.total, self.first = total, first
+        self.bar: Any = None
+
+    def show(self, done: Any) -> None:
+        from tqdm.auto import tqdm
+
+        if self.bar is None or int(done) == self.first:
+            self.bar = tqdm(total=self.total, unit="step")
+        self.bar.update(max(int(done) - self.bar.n, 0))
+        if self.bar.n == self.total:
+            self.bar.close()
+
+
+def scan_with_bar(
+    body: Callable[..., Any], carry: Any, xs: Any, *, length: int, reverse: bool, unroll: Any
+) -> tuple[Any, Any]:
+    """`lax.scan` in chunks, so that the inner loop has no callback and compiles as it would."""
+    scan = functools.partial(jax.lax.scan, body, reverse=reverse, unroll=unroll)
+    if length == 0:
+        return scan(carry, xs, length=0)
+    least = -(-length // _UPDATES)
+    # A chunk that divides the length spares compiling the body again for the rest.
+    chunk = next((n for n in range(least, 4 * least) if length % n == 0), least)
+    count, rest = divmod(length, chunk)
+    head, whole = slice(0, rest), slice(rest, length)
+    if reverse:
+        head, whole = slice(count * chunk, length), slice(0, count * chunk)
+    bar = _Bar(length, rest + chunk)
+
+    # All reports come from this one loop, since XLA keeps no other order among callbacks.
+    def run_chunk(state: Any, part: Any) -> Any:
+        carry, ys = scan(state[0], part, length=chunk)
+        jax.debug.callback(bar.show, state[1] + chunk)
+        return (carry, state[1] + chunk), ys
+
+    if rest:
+        carry, first = scan(carry, jax.tree.map(lambda x: x[head], xs), length=rest)
+    chunks = jax.tree.map(lambda x: x[whole].reshape(count, chunk, *x.shape[1:]), xs)
+    start = carry, jnp.int32(rest)
+    (carry, _), ys = jax.lax.scan(run_chunk, start, chunks, length=count, reverse=reverse)
+    ys = jax.tree.map(lambda y: y.reshape(count * chunk, *y.shape[2:]), ys)
+    if rest:
+        ys = jax.tree.map(lambda *parts: jnp.concatenate(parts[:: -1 if reverse else 1]), first, ys)
+    return carry, ys

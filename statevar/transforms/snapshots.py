@@ -1,0 +1,98 @@
+"""Comparable records of the Python state that a trace depended on."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from statevar.core.containers import VarDict, VarList
+from statevar.core.watch import MEMBERS
+from statevar.graph.blueprint import STATEFUL, is_bound_method
+from statevar.graph.module import Module, attribute, own_attributes
+
+#: Containers that can change without telling anyone.
+PLAIN = (list, dict, set)
+
+_BY_VALUE = frozenset({type(None), bool, int, str, bytes, range, type(...)})
+
+
+def observed(owner: Any, what: str) -> Any:
+    """The live state behind an observation. Looking at it this way is not itself observed."""
+    if isinstance(owner, VarList):
+        return tuple(list.__iter__(owner))
+    if isinstance(owner, VarDict):
+        return tuple(dict.items(owner))
+    return own_attributes(owner) if what == MEMBERS else attribute(owner, what)
+
+
+def record(owner: Any, what: str, held: list[Any]) -> Hashable:
+    if what == MEMBERS and isinstance(owner, Module):
+        return _members(observed(owner, what), held, ())
+    return snapshot(observed(owner, what), held)
+
+
+def snapshot(value: Any, held: list[Any], trail: tuple[int, ...] = ()) -> Hashable:
+    """Equal for values that trace alike. Objects named by their id are added to `held`."""
+    kind = type(value)
+    if kind in _BY_VALUE or isinstance(value, enum.Enum | np.dtype):
+        return kind, value
+    if isinstance(value, float | complex | np.generic):
+        return kind, repr(value)  # tells -0.0 from 0.0, and equates NaNs
+    if is_bound_method(value):
+        return kind, snapshot((value.__func__, value.__self__), held, trail)
+    if kind is slice:
+        return kind, snapshot((value.start, value.stop, value.step), held, trail)
+    if isinstance(value, (*PLAIN, tuple, frozenset)) and not isinstance(value, STATEFUL):
+        if id(value) in trail:
+            return trail.index(id(value))
+        trail = (*trail, id(value))
+        if isinstance(value, dict):
+            return kind, tuple(snapshot(item, held, trail) for item in value.items())
+        return kind, tuple(snapshot(item, held, trail) for item in value)
+    held.append(value)
+    return id(value)
+
+
+def _members(value: Any, held: list[Any], trail: tuple[int, ...]) -> Hashable:
+    """As `snapshot`, for where variables and modules are; None if there are none."""
+    if isinstance(value, STATEFUL):
+        return snapshot(value, held)
+    if not isinstance(value, list | tuple | dict) or id(value) in trail:
+        return None
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    found = ((key, _members(item, held, (*trail, id(value)))) for key, item in items)
+    return frozenset(pair for pair in found if pair[1] is not None) or None
+
+
+def holds_members(value: Any) -> bool:
+    return _members(value, [], ()) is not None
+
+
+def plain_containers(owner: Any, what: str) -> list[tuple[tuple[Any, ...], Any]]:
+    """The plain containers behind an observation, outermost first, with the keys to reach each."""
+    if not isinstance(owner, Module):
+        return []
+    state = observed(owner, what)
+    roots = state.items() if what == MEMBERS else [(what, state)]
+    found, seen = [], set()
+    pending = [((name,), value) for name, value in roots]
+    for keys, value in pending:
+        is_container = isinstance(value, (*PLAIN, tuple)) and not isinstance(value, STATEFUL)
+        if not is_container or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if not isinstance(value, tuple):
+            found.append((keys, value))
+        if not isinstance(value, set) and (what != MEMBERS or holds_members(value)):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            pending += [((*keys, k), v) for k, v in items if isinstance(v, (*PLAIN, tuple))]
+    return found
+
+
+def content_ids(container: Any) -> list[int]:
+    if isinstance(container, dict):
+        return [*map(id, container), *map(id, container.values())]
+    return [*map(id, container)]
