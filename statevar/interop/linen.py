@@ -1,0 +1,255 @@
+"""Flax Linen modules as statevar's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax.core import meta
+
+from statevar.core import access
+from statevar.core.arraylike import unwrap
+from statevar.core.random import RandomState
+from statevar.core.variable import TrainVar, Variable
+from statevar.core.watch import changed_in_trace, may_change
+from statevar.errors import StateError
+from statevar.graph.module import Module
+from statevar.graph.paths import join
+from statevar.interop import inner_calls
+from statevar.interop.nnx_variables import axis_names, first_value
+
+#: Linen has no mode, only conventions: these names, and the value that each has in training.
+_FLAGS = {"train": True, "training": True, "deterministic": False, "use_running_average": False}
+
+
+def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = None) -> Any:
+    """A Linen module and its variables as an `sv.Module`, with the module's methods.
+
+    Each collection is an attribute, so paths read `params.Dense_0.kernel`. Those in `params` are
+    `TrainVar`s. The other collections are mutable in every call.
+
+    Args:
+        module: An unbound Linen module.
+        variables: What `module.init` returned. Add an empty collection, such as `"cache": {}`, to
+            let a later call create its variables.
+        rngs: A seed, key or `RandomState` for each of Linen's streams, as in `{"dropout": 0}`, or
+            one for all of them.
+
+    Raises:
+        StateError: If some state cannot be carried over. The message has its path.
+    """
+    if not isinstance(module, nn.Module) or module.scope is not None:
+        raise TypeError(
+            f"sv.from_linen needs an unbound instance of a Linen module, but got {module!r:.60}. "
+            "For a bound one, pass `*module.unbind()`. For an NNX module, use sv.from_nnx."
+        )
+    is_mapping = isinstance(variables, Mapping)
+    if not is_mapping or not all(isinstance(tree, Mapping) for tree in variables.values()):
+        raise TypeError(
+            "variables must be a dict of collections, as module.init gives: {'params': {...}}."
+        )
+    if "params" not in variables and any("kernel" in tree for tree in variables.values()):
+        raise TypeError("variables looks like a single collection. Pass {'params': variables}.")
+    return LinenModule(module, variables, rngs)
+
+
+class LinenModule(Module):
+    """Runs `module.apply` on the values of its variables, and assigns those that changed."""
+
+    #: What `train` or `eval` last asked for. Until then, the module's fields stay as they are.
+    _mode: bool | None = None
+
+    def __init__(self, module: nn.Module, variables: Mapping[str, Any], rngs: Any) -> None:
+        self.module = module
+        streams = {} if rngs is None else rngs if isinstance(rngs, Mapping) else {"params": rngs}
+        self.rngs = {
+            name: seed if isinstance(seed, RandomState) else RandomState(seed)
+            for name, seed in streams.items()
+        }
+        self._collections = tuple(variables)
+        for name, tree in variables.items():
+            if name in ("module", "rngs") or hasattr(LinenModule, name):
+                raise StateError(f"Cannot carry over a collection named {name!r}. Rename it.")
+            setattr(self, name, _absorbed(tree, None, None, name, {}))
+        modes = [getattr(module, flag) == _FLAGS[flag] for flag in _flag_fields(module)]
+        if modes:
+            super().__setattr__("training", any(modes))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "training":
+            self._mode = value
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name != "module":
+            if name in _fields(self.module):
+                return getattr(self.module, name)
+            if not hasattr(nn.Module, name) and callable(getattr(type(self.module), name, None)):
+                return types.MethodType(_forwarder(name), self)
+        raise AttributeError(
+            f"{name!r} is no collection, field or method of this Linen module. To reach what "
+            f"setup() makes, use .apply(lambda module: module.{name}(...))."
+        )
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call("__call__", args, kwargs)
+
+    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature = inspect.signature(getattr(type(self.module), name))
+        given = signature.bind_partial(None, *args, **kwargs).arguments
+        for flag, in_training in _FLAGS.items():
+            # Linen refuses a flag that is given both as a field and as an argument.
+            is_open = flag not in given and flag not in _flag_fields(self.module)
+            if flag in signature.parameters and is_open:
+                kwargs = {**kwargs, flag: in_training == self.training}
+        return self.apply(lambda module, a, k: getattr(module, name)(*a, **k), args, kwargs)
+
+    def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`function(module, *args, **kwargs)` with the module bound, as `apply(method=...)`."""
+        module = self.module if self._mode is None else _in_mode(self.module, self._mode, {})
+        trees = {name: getattr(self, name) for name in self._collections}
+        given = jax.tree.map(_boxed_value, trees, is_leaf=_is_variable)
+        splits = {name: jax.random.split(stream.value) for name, stream in self.rngs.items()}
+        args, kwargs = _unwrapped((args, kwargs))
+        drawn: set[str] = set()
+
+        def method(bound: nn.Module) -> Any:
+            result = function(bound, *args, **kwargs)
+            drawn.update(_streams_drawn(bound.scope.rng_counters))  # type: ignore[union-attr]
+            return result
+
+        with self._observed():
+            result, changed = module.apply(
+                given,
+                rngs={name: keys[1] for name, keys in splits.items()},
+                mutable=[name for name in trees if name != "params"],
+                method=method,
+            )
+        writes = {self.rngs[name]: keys[0] for name, keys in splits.items() if name in drawn}
+        new = {n: _absorbed(tree, trees[n], given[n], n, writes) for n, tree in changed.items()}
+        grown = {name: tree for name, tree in new.items() if tree is not trees[name]}
+        if grown and not may_change(self):
+            raise changed_in_trace(f"which variables the collection {next(iter(grown))!r} has")
+        access.write_all([variable._cell for variable in writes], writes.values())
+        for name, tree in grown.items():
+            setattr(self, name, tree)
+        return result
+
+    def _observed(self) -> contextlib.AbstractContextManager[Any]:
+        observer = inner_calls.observer.get()
+        if observer is None:
+            return contextlib.nullcontext()
+
+        def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            inner = context.module
+            if context.method_name != "__call__" or inner.scope is None or not inner.path:
+                return call(*args, **kwargs)
+            target = {
+                name: functools.reduce(lambda t, k: t.get(k, {}), inner.path, getattr(self, name))
+                for name in self._collections
+            }
+            layer = inner_calls.InnerLayer(self, ".".join(inner.path), type(inner).__name__, target)
+            return observer(layer, call, args, kwargs)
+
+        return nn.intercept_methods(intercept)
+
+    def __repr__(self) -> str:
+        return f"LinenModule({type(self.module).__name__}, collections={self._collections})"
+
+
+@functools.cache
+def _forwarder(name: str) -> Callable[..., Any]:
+    """One function for each name, so that the bound methods compare equal and share traces."""
+
+    def method(self: LinenModule, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(name, args, kwargs)
+
+    method.__name__ = method.__qualname__ = name
+    return method
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, Variable)
+
+
+def _unwrapped(value: Any) -> Any:
+    if type(value) is dict:  # `jax.tree.map` would sort the keys
+        return {key: _unwrapped(item) for key, item in value.items()}
+    return type(value)(map(_unwrapped, value)) if type(value) in (list, tuple) else unwrap(value)
+
+
+def _boxed_value(variable: Variable) -> Any:
+    box = getattr(variable, "_linen_box", None)
+    if isinstance(box, nn.Partitioned):
+        box = box.replace(names=variable.axis_names or (None,) * variable.ndim)
+    return variable.value if box is None else box.replace_boxed(variable.value)
+
+
+def _unboxed(value: Any) -> Any:
+    if isinstance(value, nn.Partitioned):
+        return value.value  # `unbox` would add a sharding constraint
+    return value.unbox() if isinstance(value, meta.AxisMetadata) else value
+
+
+def _absorbed(new: Any, old: Any, given: Any, path: str, writes: dict[Variable, Any]) -> Any:
+    """The variables for Linen's tree `new`: `old` itself, unless some were added or removed.
+
+    `given` has the values that `old` went in with. Those that differ now are added to `writes`.
+    """
+    if isinstance(new, Mapping):
+        olds, givens = (old, given) if isinstance(old, dict) else ({}, {})
+        tree = {
+            key: _absorbed(item, olds.get(key), givens.get(key), join(path, key), writes)
+            for key, item in new.items()
+        }
+        is_same = tree.keys() == olds.keys() and all(tree[key] is olds[key] for key in tree)
+        return old if is_same and olds is old else tree
+    if _is_variable(old) and not isinstance(new, tuple | list):
+        if _unboxed(new) is not _unboxed(given):
+            writes[old] = _unboxed(new)
+        return old
+    value = first_value(_unboxed(new), path)
+    names = axis_names(new.names if isinstance(new, nn.Partitioned) else None, value.ndim, path)
+    kind = TrainVar if path.startswith("params.") else Variable
+    variable: Any = kind(value, axis_names=names, ready_to_trace=True)
+    if isinstance(new, meta.AxisMetadata):
+        variable._linen_box = new.replace_boxed(None)
+    return variable
+
+
+def _streams_drawn(counters: dict[Any, Any]) -> Iterator[str]:
+    for name, count in counters.items():
+        if isinstance(count, dict):
+            yield from _streams_drawn(count)
+        elif count:
+            yield name
+
+
+def _fields(module: nn.Module) -> list[str]:
+    return [f.name for f in dataclasses.fields(module) if f.init and f.name != "parent"]
+
+
+def _flag_fields(module: nn.Module) -> list[str]:
+    return [n for n in _fields(module) if n in _FLAGS and isinstance(getattr(module, n), bool)]
+
+
+def _in_mode(value: Any, training: bool, done: dict[int, Any]) -> Any:
+    """`value` with the flags set in every module in its fields. Shared modules stay shared."""
+    if not isinstance(value, nn.Module):
+        leaves, tree = jax.tree.flatten(value)
+        new = [_in_mode(x, training, done) if isinstance(x, nn.Module) else x for x in leaves]
+        is_same = all(a is b for a, b in zip(new, leaves, strict=True))
+        return value if is_same else tree.unflatten(new)
+    if id(value) not in done:
+        fields = {name: _in_mode(getattr(value, name), training, done) for name in _fields(value)}
+        fields |= {flag: _FLAGS[flag] == training for flag in _flag_fields(value)}
+        changed = {name: new for name, new in fields.items() if new is not getattr(value, name)}
+        done[id(value)] = value.clone(**changed) if changed else value
+    return done[id(value)]

@@ -1,0 +1,161 @@
+"""Flax NNX modules as statevar's, and statevar's as NNX modules."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+
+from statevar.core.attributes import attributes, set_attributes
+from statevar.core.convert import Placeholder
+from statevar.core.variable import Variable
+from statevar.errors import StateError
+from statevar.graph.filters import variables
+from statevar.graph.module import MISSING, Module
+from statevar.graph.paths import Graph, join
+from statevar.interop.nnx_mirror import Bridge, Mirror
+from statevar.interop.nnx_variables import exported, raw_value
+from statevar.transforms.snapshots import snapshot
+
+
+def from_nnx(module: Any) -> Any:
+    """A copy of an NNX module as an `sv.Module`, with the same attributes, methods and paths.
+
+    Each `nnx.Param` becomes a `TrainVar`, the key of each random stream a `RandomState`, and all
+    other state a `Variable`. Each has its NNX class as `nnx_type`.
+
+    Args:
+        module: An NNX module, `nnx.Rngs`, or a list, tuple or dict of them, which keeps the
+            weights tied between them. What `to_nnx` made comes back as its own class.
+
+    Raises:
+        StateError: If some state cannot be carried over. The message has its path.
+    """
+    if isinstance(module, Exported):
+        return module._as_module()
+    leaves = jax.tree.leaves(module, is_leaf=lambda x: isinstance(x, nnx.Pytree))
+    if not leaves or not all(isinstance(leaf, nnx.Pytree) for leaf in leaves):
+        raise TypeError(
+            f"sv.from_nnx needs an instance of an NNX module, but got {module!r:.60}. "
+            "For a Linen module, use sv.from_linen."
+        )
+    return Bridge().to_statevar(module, "")
+
+
+def to_nnx(module: Module) -> Any:
+    """A copy of a module as an `nnx.Module`, with the same methods, and state at the same paths.
+
+    Each `TrainVar` becomes an `nnx.Param`. What `from_nnx` made comes back as its own class.
+    To bring the values back: `sv.variables(module).assign(sv.variables(sv.from_nnx(copy)))`.
+    """
+    if not isinstance(module, Module):
+        raise TypeError(f"sv.to_nnx needs an sv.Module, but got {type(module).__name__}.")
+    if all(isinstance(below, Mirror) for below in Graph(module).modules.values()):
+        return Bridge().to_nnx(module)
+    return Exported(module)
+
+
+class _Branch(nnx.Module):
+    """One step of a path."""
+
+
+class Exported(nnx.Module):
+    """Holds the state of an `sv.Module`, and runs its methods on a fresh copy of it."""
+
+    def __init__(self, module: Module) -> None:
+        #: NNX's `train()` and `eval()` set this. Until then, each module keeps its own mode.
+        self.deterministic: bool | None = None
+        found = variables(module)
+        self._places = tuple(self._place(path, variable) for path, variable in found.items())
+        types = (jax.ShapeDtypeStruct(v.shape, v.dtype) for v in found.values())
+        self._template = _with_values(module, [Placeholder(like) for like in types])
+
+    def _place(self, path: str, variable: Variable) -> tuple[str, ...]:
+        holder, keys, parts = self, [], path.split(".")
+        # A variable may hold others, but an NNX variable cannot, so their names keep the dots.
+        while len(parts) > 1 and isinstance(
+            vars(holder).setdefault(parts[0], None), _Branch | None
+        ):
+            keys.append(parts.pop(0))
+            if vars(holder)[keys[-1]] is None:
+                setattr(holder, keys[-1], nnx.data(_Branch()))
+            holder = vars(holder)[keys[-1]]
+        keys.append(".".join(parts))
+        if keys[0] == "deterministic" or keys[-1] in ("deterministic", "use_running_average"):
+            raise StateError(f"Cannot export {path!r}: NNX's eval() would overwrite it. Rename it.")
+        setattr(holder, keys[-1], exported(variable))
+        return tuple(keys)
+
+    def _holder(self, keys: tuple[str, ...]) -> Any:
+        return functools.reduce(lambda holder, key: vars(holder)[key], keys[:-1], self)
+
+    def _as_module(self) -> Any:
+        values = [raw_value(vars(self._holder(keys))[keys[-1]]) for keys in self._places]
+        module = _with_values(self._template, values)
+        return module if self.deterministic is None else module.train(not self.deterministic)
+
+    def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._as_module()
+        found, settings = variables(module), _settings(module)
+        # The stack refuses other variables, such as the original's reached through a closure.
+        with found:
+            before = found.list_data()
+            result = getattr(module, name)(*args, **kwargs)
+            result = jax.tree.map(_value_of, result, is_leaf=lambda x: isinstance(x, Variable))
+            after = found.list_data()
+        now = _settings(module)
+        for path in settings | now:
+            if settings.get(path, (MISSING,))[0] != now.get(path, (MISSING,))[0]:
+                raise StateError(
+                    f"{name} changed the attribute {path!r}, which sv.to_nnx cannot carry over. "
+                    "Make the change before converting, or keep the value in an sv.Variable."
+                )
+        for keys, old, new in zip(self._places, before, after, strict=True):
+            if new is not old:
+                holder = self._holder(keys)
+                if isinstance(vars(holder)[keys[-1]], nnx.Variable):
+                    vars(holder)[keys[-1]].set_raw_value(new)
+                else:
+                    setattr(holder, keys[-1], new)
+        return result
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run("__call__", *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # NNX probes modules for private names and flags, so only methods are offered.
+        if not name.startswith("_") and callable(getattr(self._template, name, None)):
+            return functools.partial(self._run, name)
+        raise AttributeError(
+            f"{name!r} is neither state nor a method of this module. "
+            "sv.from_nnx gives it back with all its attributes."
+        )
+
+
+def _value_of(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Variable) else leaf
+
+
+def _settings(module: Module) -> dict[str, tuple[Any, Any]]:
+    """By path, a snapshot of each attribute, and the objects whose ids are in that."""
+    found = {}
+    for path, below in Graph(module).modules.items():
+        for name, value in attributes(below).items():
+            held: list[Any] = []
+            found[join(path, name)] = snapshot(value, held), held
+    return found
+
+
+def _with_values(module: Module, values: list[Any]) -> Any:
+    """A deep copy with these values, in the order of `variables`. It reads none of the old ones."""
+    originals = list(variables(module).values())
+    memo = {
+        id(v): type(v)._from_parts(value, v._layout._replace(sharding=None), v._ready, v._cell.site)
+        for v, value in zip(originals, values, strict=True)
+    }
+    for variable in originals:
+        set_attributes(memo[id(variable)], copy.deepcopy(attributes(variable), memo))
+    return copy.deepcopy(module, memo)

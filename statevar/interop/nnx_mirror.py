@@ -1,0 +1,374 @@
+"""Modules that mirror NNX objects, attribute for attribute.
+
+A mirror keeps no NNX object. Each call makes them afresh from the mirror, runs Flax's own method,
+and copies back what that changed. So a layer's settings are watched like any module's attributes.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+from flax import nnx
+
+from statevar.core import access
+from statevar.core.attributes import attributes
+from statevar.core.variable import Variable
+from statevar.core.watch import changed_in_trace, may_change
+from statevar.errors import StateError
+from statevar.graph.module import MISSING, Module, attribute, fill_module
+from statevar.graph.paths import Graph, join
+from statevar.interop import inner_calls
+from statevar.interop.nnx_variables import description, exported, imported, is_array, raw_value
+from statevar.transforms.snapshots import snapshot
+
+#: What NNX's `eval()` sets to True, and its `train()` to False.
+_EVAL_FLAGS = ("deterministic", "use_running_average")
+_SPECIAL_METHODS = "call contains delitem getitem iter len reversed setitem"
+_FORWARDED = {f"__{name}__" for name in _SPECIAL_METHODS.split()}
+_OBSERVED_AS = "_statevar_layer"
+_BOOKKEEPING = frozenset({*vars(nnx.Module()), _OBSERVED_AS})
+
+
+class Mirror(Module):
+    """An NNX object as a module. Each NNX class has a subclass with its name and its methods."""
+
+    nnx_type: ClassVar[Any]
+    #: The attributes that the NNX object has, and those of them that NNX treats as data.
+    _nnx_names: frozenset[str]
+    _nnx_data: frozenset[str]
+    #: Whether a module above has its own `train` or `eval`, which then decides this one's flags.
+    _nnx_is_led = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(getattr(type(self), name, None), property) or name.startswith("_nnx_"):
+            return super().__setattr__(name, value)
+        if name == "training":
+            self._set_mode(value)
+        elif any(isinstance(leaf, nnx.Pytree | nnx.Variable) for leaf in _leaves(value)):
+            value = Bridge().to_statevar(value, name)
+        super().__setattr__(name, value)
+        if name != "training" and name not in self._nnx_names:
+            self._nnx_names |= {name}
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        self._nnx_names -= {name}
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith(("__", "_nnx_")):
+            if hasattr(self.nnx_type, name):
+                return getattr(self.nnx_type, name)
+            if hasattr(self.nnx_type, "__getattr__"):
+                return run(self, lambda node: getattr(node, name))
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _set_mode(self, training: bool) -> None:
+        if self._nnx_is_led:
+            return
+        if _has_own_modes(self.nnx_type):
+            run(self, lambda node: node.train() if training else node.eval())
+            return
+        for flag in _EVAL_FLAGS:
+            if flag in self._nnx_names or hasattr(self.nnx_type, flag):
+                setattr(self, flag, not training)
+
+    def train(self, mode: bool = True, **attributes: Any) -> Self:
+        """Set `training` and Flax's own flags, and any other `attributes` that layers have."""
+        super().train(mode)
+        if self._nnx_is_led and issubclass(self.nnx_type, nnx.Module):
+            run(self, lambda node: node.train() if mode else node.eval())
+        if attributes:
+            self.set_attributes(**attributes, raise_if_not_found=False)
+        return self
+
+    def eval(self, **attributes: Any) -> Self:
+        """The same as `train(False)`."""
+        return self.train(False, **attributes)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self.nnx_type,), self.__getstate__()
+
+
+def _blank(nnx_type: type) -> Any:
+    """Users' pickles name this function, so it keeps its place and its signature."""
+    cls = _mirror_class(nnx_type)
+    return cls.__new__(cls)
+
+
+def _has_own_modes(cls: Any) -> bool:
+    is_module = issubclass(cls, nnx.Module)
+    return is_module and (cls.train is not nnx.Module.train or cls.eval is not nnx.Module.eval)
+
+
+@functools.cache
+def _mirror_class(nnx_type: type) -> Any:
+    members = {"nnx_type": nnx_type, "__doc__": nnx_type.__doc__, "__module__": __name__}
+    for name in dir(nnx_type):
+        is_special = name.startswith(("__", "_pytree", "_graph_node", "_object__", "_abc"))
+        if (is_special and name not in _FORWARDED) or hasattr(Module, name) and not is_special:
+            continue
+        member = inspect.getattr_static(nnx_type, name)
+        if isinstance(member, property | functools.cached_property):
+            members[name] = _forwarded_property(name, member)
+        elif member is vars(nnx.List).get(name) or member is nnx.Dict.__getitem__:
+            members[name] = member  # these only get and set attributes, so they need no values
+        elif hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod):
+            members[name] = _forwarded_method(name, member)
+    return type(nnx_type.__name__, (Mirror,), members)
+
+
+def _forwarded_method(name: str, original: Any) -> Any:
+    @functools.wraps(original, updated=())
+    def method(self: Mirror, /, *args: Any, **kwargs: Any) -> Any:
+        return run(self, lambda node, a, k: getattr(node, name)(*a, **k), args, kwargs)
+
+    method.__name__ = name  # a bound method is copied and pickled by this name
+    return method
+
+
+def _forwarded_property(name: str, original: Any) -> property:
+    def get(self: Mirror) -> Any:
+        return run(self, lambda node: getattr(node, name))
+
+    def put(self: Mirror, value: Any) -> None:
+        run(self, lambda node, value: setattr(node, name, value), value)
+
+    return property(get, put, doc=original.__doc__)
+
+
+def run(mirror: Mirror, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(node, *args)` on the NNX object that `mirror` stands for."""
+    bridge = Bridge(caller=mirror)
+    node = bridge.to_nnx(mirror)
+    result = function(node, *_map(args, bridge.argument))
+    is_iterator = isinstance(result, Iterator)
+    result = list(result) if is_iterator else result
+    bridge.copy_back()
+    result = _map(result, bridge.result)
+    return iter(result) if is_iterator else result
+
+
+class Bridge:
+    """Converts in both directions, and remembers what stands for what, so that ties survive."""
+
+    def __init__(self, caller: Mirror | None = None) -> None:
+        self._caller = caller
+        self._nodes: dict[int, Any] = {}
+        #: By the id of an NNX object: the object, which keeps the id taken, and its counterpart.
+        self._ours: dict[int, tuple[Any, Any]] = {}
+        self._layers: list[tuple[Mirror, Any, dict[str, Any]]] = []
+        self._variables: list[tuple[Variable, Any, Any, Any]] = []
+        self._uses: collections.Counter[int] = collections.Counter()
+        self._writes: dict[Variable, Any] = {}
+
+    def argument(self, value: Any) -> Any:
+        is_foreign = isinstance(value, Variable) and not hasattr(value, "nnx_type")
+        return value.value if is_foreign else self._leaf_to_nnx(value)
+
+    def result(self, value: Any) -> Any:
+        is_state = isinstance(value, nnx.Pytree | nnx.Variable)
+        return self.to_statevar(value, "the result") if is_state else value
+
+    def to_nnx(self, value: Any) -> Any:
+        return _map(value, self._leaf_to_nnx)
+
+    def _leaf_to_nnx(self, value: Any) -> Any:
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, Mirror):
+            return getattr(self.to_nnx(value.__self__), value.__name__)
+        if not isinstance(value, Mirror | Variable):
+            return value
+        self._uses[id(value)] += 1
+        if id(value) in self._nodes:
+            return self._nodes[id(value)]
+        if isinstance(value, Mirror):
+            return self._make_node(value)
+        node = self._nodes[id(value)] = exported(value)
+        if isinstance(node, nnx.Variable):  # equal arrays may be one object without being tied
+            self._ours[id(node)] = node, value
+        self._variables.append((value, node, raw_value(node), description(node)))
+        return node
+
+    def _make_node(self, mirror: Mirror) -> Any:
+        cls = mirror.nnx_type
+        is_inner = self._caller is not None and mirror is not self._caller
+        observed = is_inner and inner_calls.observer.get() and "__call__" in vars(type(mirror))
+        observed = observed and issubclass(cls, nnx.Module)
+        node = self._nodes[id(mirror)] = object.__new__(_observed_class(cls) if observed else cls)
+        self._ours[id(node)] = node, mirror
+        vars(node).update(vars(nnx.Module()))
+        if observed:
+            vars(node)[_OBSERVED_AS] = mirror
+        names, data = mirror._nnx_names, mirror._nnx_data
+        for name in (name for name in attributes(mirror) if name in names):
+            value = self.to_nnx(getattr(mirror, name))
+            if name in data or any(map(nnx.is_data, _leaves(value))):
+                nnx.Pytree.__setattr__(node, name, nnx.data(None))
+            vars(node)[name] = value
+        self._layers.append((mirror, node, _map(_fields(node), lambda leaf: leaf)))
+        return node
+
+    def copy_back(self) -> None:
+        """Give the mirrors what Flax changed in the NNX objects, and nothing else."""
+        for variable, node, value, described in self._variables:
+            if description(node) != described:
+                raise StateError(
+                    f"A Flax method changed the metadata of {variable._cell}, which cannot be "
+                    "carried over. Set it before calling sv.from_nnx."
+                )
+            if raw_value(node) is not value:
+                self._writes[variable] = raw_value(node)
+        changes = [change for layer in self._layers for change in self._changes(*layer)]
+        for mirror, name, _ in changes:
+            if not may_change(mirror):
+                raise changed_in_trace(f"{type(mirror).__name__}.{name}")
+        access.write_all([variable._cell for variable in self._writes], self._writes.values())
+        for mirror, name, value in changes:
+            if isinstance(attribute(mirror, name), Variable) or value is MISSING:
+                delattr(mirror, name)
+            if value is not MISSING:
+                Module.__setattr__(mirror, name, value)
+                mirror._nnx_names |= {name}
+
+    def _changes(self, mirror: Mirror, node: Any, before: dict[str, Any]) -> Iterator[Any]:
+        after = _fields(node)
+        yield from ((mirror, name, MISSING) for name in before if name not in after)
+        for name, value in after.items():
+            if not _same(value, before.get(name, MISSING)):
+                old = attribute(mirror, name) if name in before else MISSING
+                new = self.to_statevar(value, f"{type(mirror).__name__}.{name}", old)
+                if not _same(new, old):
+                    yield mirror, name, new
+
+    def to_statevar(self, value: Any, path: str, old: Any = MISSING) -> Any:
+        """`old` is what stood in this place. Its variables take the new values where they fit."""
+        if id(value) in self._ours:
+            return self._ours[id(value)][1]
+        if isinstance(value, nnx.Variable) or is_array(value):
+            return self._variable(value, path, old)
+        if isinstance(value, nnx.Pytree):
+            return self._mirror(value, path)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, nnx.Pytree):
+            return getattr(self.to_statevar(value.__self__, path), value.__name__)
+        if _is_container(value):
+            olds = dict(_items(old)) if _is_container(old) else {}
+            return _rebuilt(
+                value, lambda k, item: self.to_statevar(item, join(path, str(k)), olds.get(k))
+            )
+        _refuse_hidden_state(value, path)
+        return value
+
+    def _variable(self, source: Any, path: str, old: Any) -> Variable:
+        node = self._nodes.get(id(old)) if isinstance(old, Variable) else None
+        if node is source:
+            return old
+        variable = imported(source, path)
+        # `self.cache = nnx.Cache(zeros)` is how NNX resets state, and must work under `jit`.
+        fits = node is not None and (variable.shape, variable.dtype) == (old.shape, old.dtype)
+        if fits and self._uses[id(old)] == 1 and description(node) == description(source):
+            self._writes[old], variable = variable.value, old
+        if isinstance(source, nnx.Variable):
+            self._ours[id(source)] = source, variable
+        return variable
+
+    def _mirror(self, node: Any, path: str) -> Mirror:
+        mirror = _blank(type(node))
+        self._ours[id(node)] = node, mirror
+        own = {name: self.to_statevar(v, join(path, name)) for name, v in _fields(node).items()}
+        flags = [getattr(node, flag) for flag in _EVAL_FLAGS if flag in own]
+        below = [leaf for leaf in _leaves(own) if isinstance(leaf, Mirror)]
+        # Only modules with flags somewhere below them have a mode of their own to pass up.
+        modes = [not flag for flag in flags if isinstance(flag, bool | np.bool_)]
+        modes += [m.training for m in below if "training" in attributes(m)]
+        marks = {"_nnx_names": frozenset(own), "_nnx_data": _data_names(node)}
+        fill_module(mirror, ({"training": any(modes)} if modes else {}) | own | marks)
+        if _has_own_modes(type(node)):
+            for module in Graph(mirror).modules.values():
+                if module is not mirror and isinstance(module, Mirror):
+                    module._nnx_is_led = True
+        return mirror
+
+
+@functools.cache
+def _observed_class(cls: Any) -> Any:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        mirror, observer = vars(self)[_OBSERVED_AS], inner_calls.observer.get()
+        layer = inner_calls.InnerLayer(mirror, "", cls.__name__, mirror)
+        call = cls.__call__.__get__(self)
+        return observer(layer, call, args, kwargs) if observer else call(*args, **kwargs)
+
+    # NNX inspects the signatures of layers to decide which keywords they get.
+    members = {"__call__": functools.wraps(cls.__call__, updated=())(__call__)}
+    is_pytree = jax.tree_util.is_tree_node(cls)
+    return type(cls)(cls.__name__, (cls,), members, pytree=is_pytree)
+
+
+def _fields(node: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(node).items() if name not in _BOOKKEEPING}
+
+
+def _data_names(node: Any) -> frozenset[str]:
+    if not jax.tree_util.is_tree_node(type(node)):
+        return frozenset()
+    children, _ = jax.tree_util.flatten_one_level_with_keys(node)
+    return frozenset(jax.tree_util.keystr((key,), simple=True) for key, _ in children)
+
+
+def _refuse_hidden_state(value: Any, path: str) -> None:
+    """State that no path reaches would be neither trained nor saved."""
+    held = [value]
+    if isinstance(value, functools.partial):
+        held = [value.func, value.args, value.keywords]
+    elif isinstance(value, types.FunctionType):
+        held = [inspect.getclosurevars(value).nonlocals, value.__defaults__]
+    state = nnx.Module | nnx.Variable | nnx.Rngs | nnx.RngStream
+    for leaf in jax.tree.leaves(held, is_leaf=lambda x: isinstance(x, state)):
+        if isinstance(getattr(leaf, "__self__", None), state) or isinstance(leaf, state):
+            raise StateError(
+                f"Cannot carry over {path!r}: it is a {type(value).__name__} that holds NNX state "
+                "out of reach. Use a method in place of a closure, and nnx.List, nnx.Dict or a "
+                "module in place of any other container."
+            )
+
+
+def _is_container(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return type(value) is tuple or hasattr(value, "_fields")
+    return type(value) in (list, dict, collections.OrderedDict, collections.defaultdict)
+
+
+def _items(container: Any) -> Any:
+    return container.items() if isinstance(container, dict) else enumerate(container)
+
+
+def _rebuilt(container: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    """Unlike `jax.tree.map`, this keeps the order of a dict."""
+    items = {key: convert(key, item) for key, item in _items(container)}
+    if isinstance(container, dict):
+        twin = copy.copy(container)
+        twin.update(items)
+        return twin
+    return getattr(container, "_make", type(container))(items.values())
+
+
+def _map(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if _is_container(value):
+        return _rebuilt(value, lambda _, item: _map(item, convert))
+    return convert(value)
+
+
+def _leaves(value: Any) -> list[Any]:
+    if not _is_container(value):
+        return [value]
+    return [leaf for _, item in _items(value) for leaf in _leaves(item)]
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or snapshot(a, []) == snapshot(b, [])

@@ -1,0 +1,97 @@
+"""Converting single variables between NNX and statevar."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from statevar.core.attributes import StaticAttributes
+from statevar.core.convert import is_key, is_numeric
+from statevar.core.random import RandomState
+from statevar.core.variable import TrainVar, Variable
+from statevar.errors import StateError
+
+_NAMES = "out_sharding"
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+
+def axis_names(names: Any, ndim: int, path: str) -> tuple[str | None, ...] | None:
+    """Flax's sharding annotation as a name or None for each axis."""
+    if names is None:
+        return None
+    spec = getattr(names, "spec", names)
+    given = (spec,) if isinstance(spec, str) else tuple(spec)
+    if len(given) > ndim or not all(name is None or isinstance(name, str) for name in given):
+        raise StateError(
+            f"Cannot carry over the sharding names {given} of {path!r}, which has {ndim} axes. "
+            "Give each axis one name or None, and map a name to several mesh axes in sv.shard."
+        )
+    return (*given, *(None,) * (ndim - len(given)))
+
+
+def first_value(value: Any, path: str) -> Any:
+    """`value` in a form that `Variable` cannot take for a shape."""
+    if not is_numeric(value) and not isinstance(value, jax.ShapeDtypeStruct):
+        raise StateError(
+            f"Cannot carry over {path!r}: it holds {type(value).__name__}, and a variable holds "
+            "one array. Remove it, or give each array a variable. Return what you would sow."
+        )
+    return value if is_array(value) else np.asarray(value)
+
+
+def imported(source: Any, path: str) -> Variable:
+    """A variable for an NNX variable, or for a bare array, which NNX also counts as state."""
+    variable: Any
+    if is_array(source):
+        variable = Variable(source, ready_to_trace=True)
+        variable.nnx_type = None
+        return variable
+    metadata = source.get_metadata()
+    if metadata.get("ref") or metadata.get("hijax"):
+        raise StateError(f"Cannot carry over {path!r}: make it with ref=False and hijax=False.")
+    value = first_value(source.get_raw_value(), path)
+    if isinstance(source, nnx.RngKey) and is_key(value.dtype):
+        # NNX folds a count into this key. As a stream, it differs in each lane and on each device.
+        variable = RandomState(value)
+    else:
+        variable = (TrainVar if isinstance(source, nnx.Param) else Variable)(value)
+    variable.ready_to_trace = True
+    variable.axis_names = axis_names(metadata.pop(_NAMES, None), value.ndim, path)
+    variable.nnx_type, variable._nnx_metadata = type(source), metadata
+    return variable
+
+
+def exported(variable: Variable) -> Any:
+    """An NNX variable with the current value. It belongs to the current trace."""
+    kind = getattr(variable, "nnx_type", _default_type(variable))
+    if kind is None:
+        return variable.value
+    metadata = {"hijax": False, "ref": False, "eager_sharding": False}
+    metadata |= getattr(variable, "_nnx_metadata", {"tag": "default"} if kind is nnx.RngKey else {})
+    if variable.axis_names is not None:
+        metadata[_NAMES] = variable.axis_names  # type: ignore[assignment]
+    # The constructor would run the creation hooks and place the value again.
+    return kind.from_metadata(variable.value, metadata)
+
+
+def _default_type(variable: Variable) -> Any:
+    if isinstance(variable, RandomState):
+        return nnx.RngKey
+    return nnx.Param if isinstance(variable, TrainVar) else nnx.Variable
+
+
+def raw_value(source: Any) -> Any:
+    return source.get_raw_value() if isinstance(source, nnx.Variable) else source
+
+
+def description(source: Any) -> tuple[Any, StaticAttributes]:
+    """Equal for two NNX variables, or two arrays, that differ at most in their values."""
+    if isinstance(source, nnx.Variable):
+        return type(source), StaticAttributes(source.get_metadata())
+    return None, StaticAttributes({})
