@@ -16,3 +16,9 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def no_leaks():
+    with jax.checking_leaks():
+        yield

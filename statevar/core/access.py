@@ -14,7 +14,7 @@ from statevar import _jax
 from statevar.core.cell import Binding, Cell
 from statevar.core.convert import Placeholder, checked, placed, to_array
 from statevar.core.frames import Frame, binding_of, current_frame, innermost, peek
-from statevar.errors import StaleReadWarning
+from statevar.errors import StaleReadWarning, TraceError
 
 
 def user_frame() -> tuple[Any, int]:
@@ -63,6 +63,11 @@ def _with_type(cell: Cell, binding: Binding) -> Binding:
 def _prepared(cell: Cell, value: Any, check: bool, subject: object) -> tuple[Binding, Any]:
     binding = binding_of(cell, True)
     aval, layout = binding.aval, binding.layout
+    if binding is cell and cell.home is None and isinstance(value, _jax.Tracer):
+        raise TraceError(
+            f"The value assigned to {cell} escaped from a finished trace. "
+            "Return it from the transformed function and assign the result."
+        )
     if check and aval is not None:
         value = checked(value, aval.shape, aval.dtype, layout.batch_axis, subject)
     elif check or not isinstance(value, Placeholder):

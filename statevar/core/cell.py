@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 
 from statevar import _jax
-from statevar.errors import TraceError
 
 BATCH_AXIS = "batch"
 
@@ -153,13 +152,6 @@ class Cell(Binding):
                 if isinstance(value, Holder):
                     value = value.share(self)
         return value
-
-    def vet(self, cell: Cell, value: Any) -> None:
-        if self.home is None and isinstance(value, _jax.Tracer):
-            raise TraceError(
-                f"The value assigned to {self} escaped from a finished trace. "
-                "Return it from the transformed function and assign the result."
-            )
 
     def store(self, value: Any) -> None:
         with buffer_lock:

@@ -161,9 +161,9 @@ class Jitted(Transformed, Generic[P, R]):
         return self if instance is None else _BoundJitted(self, instance)
 
 
+# A plain bound method would not pass `self` to `lower`.
 class _BoundJitted(functools.partial[Any]):
-    """A jitted method. A plain bound method would not pass `self` to `lower`."""
-
+    __doc__ = property(lambda self: self.func.__doc__)  # type: ignore[assignment]
     __self__ = property(lambda self: self.args[0])
     __func__ = property(lambda self: self.func)
     __name__ = property(lambda self: self.func.__name__)

@@ -1,0 +1,147 @@
+"""The same programs, written with statevar."""
+
+import contextlib
+
+import jax.numpy as jnp
+
+import statevar as sv
+from tests.differential.programs import LANES, STEPS, VIEWS
+
+
+class Planned(Exception):
+    pass
+
+
+class Model(sv.Module):
+    def __init__(self, state):
+        self.a, self.b, self.c = (sv.TrainVar(state[name]) for name in "abc")
+        self.tie = self.a
+        self.views = {
+            name: sv.VariableView(getattr(self, origin), index)
+            for name, (origin, index) in VIEWS.items()
+        }
+        self.layers = [sv.Variable(state["layer0"])]
+        self.hidden = sv.Variable(state["hidden"], batch_axis=0)
+        self.n, self.rng = sv.Variable(state["n"]), sv.RandomState(state["rng"])
+        self.gain, self.failing = 0.5, False
+
+    def at(self, place):
+        return self.views[place] if place in VIEWS else getattr(self, place)
+
+    def state(self):
+        named = {name: getattr(self, name) for name in ("a", "b", "c", "hidden", "n", "rng")}
+        named |= {f"layer{i}": layer for i, layer in enumerate(self.layers)}
+        return {name: variable.value for name, variable in named.items()}
+
+
+def build(body, m):
+    """`f(x, lane)`. The functions are made once, so that later calls meet the caches."""
+    steps = [_statement(statement, m) for statement in body]
+
+    def run(x, lane):
+        for step in steps:
+            x = step(x, lane)
+        return x
+
+    return run
+
+
+def _simple(kind, place, m, x):
+    if kind == "read":
+        return jnp.tanh(x + jnp.resize(m.at(place).value, 4))
+    if kind in ("write", "bump"):
+        v = m.at(place)
+        v.value = 0.5 * v + (jnp.sin(x[: len(v)]) if kind == "write" else 1)
+    elif kind == "draw":
+        return x + m.rng.uniform((4,))
+    elif kind == "count":
+        m.n += 1
+    elif kind == "hidden":
+        m.hidden = 0.5 * m.hidden + jnp.cos(x)
+        return x + m.hidden.reshape(-1, 4).mean(0)
+    elif kind == "layers":
+        for layer in m.layers:
+            x = jnp.sin(jnp.add(x, layer))
+    elif kind == "gain":
+        return x * m.gain
+    elif m.failing:
+        raise Planned
+    return x
+
+
+def _statement(statement, m):
+    kind, first, *rest = statement
+    if not isinstance(first, list):
+        return lambda x, lane: _simple(kind, first, m, x)
+    f, *others = (build(body, m) for body in (first, *rest))
+
+    def carried(c, _=None):
+        return (f(*c), c[1]), None
+
+    def counted(i, c):
+        return carried(c)[0]
+
+    def going(c):
+        return c[0] < STEPS
+
+    def advanced(c):
+        return c[0] + 1, counted(*c)
+
+    def paired(pair):
+        return f(*pair)
+
+    def total(x, lane):
+        y = f(x, lane)
+        return y.sum(), y
+
+    def raising(x, lane):
+        f(x, lane)
+        raise Planned
+
+    def attempt(x, lane):
+        with contextlib.suppress(Planned, sv.StateError):
+            sv.jit(raising)(x, lane)
+        return x
+
+    def stack(x, lane):
+        with sv.VariableStack():
+            return f(x, lane)
+
+    def lanes(x, lane):
+        mapped = m.hidden if m.hidden.ndim == 2 else None
+        return sv.vmap(lambda i: f(x + i, i), mapped=mapped)(jnp.arange(LANES)).mean(0)
+
+    def by_gradient(x, lane):
+        (of_a, of_x), y = getattr(sv, kind)(total, 0, has_aux=True, wrt=m.a)(x, lane)
+        return y + 0.1 * jnp.tanh(of_a.sum() + of_x.sum())
+
+    def by_vjp(x, lane):
+        y, pull = sv.vjp(lambda a, x: f(x, lane), m.tie, x)
+        return y + 0.1 * jnp.tanh(sum(pull(jnp.ones(4))).sum())
+
+    def by_jvp(x, lane):
+        y, slope = sv.jvp(lambda a, x: f(x, lane), (m.a, x), (jnp.ones(4), jnp.ones(4)))
+        return y + 0.1 * jnp.tanh(slope.sum())
+
+    return {
+        "jit": sv.jit(f),
+        "remat": sv.remat(f),
+        "vmap": lanes,
+        "scan": lambda *c: sv.scan(carried, c, length=STEPS)[0][0],
+        "scan_remat": lambda *c: sv.scan(carried, c, length=STEPS, remat=True)[0][0],
+        "for_loop": lambda x, lane: sv.for_loop(
+            paired, (x + jnp.arange(STEPS)[:, None], jnp.full(STEPS, lane))
+        ).mean(0),
+        "fori_loop": lambda *c: sv.fori_loop(0, STEPS, counted, c)[0],
+        "while_loop": lambda *c: sv.while_loop(going, advanced, (0, c))[1][0],
+        "cond": lambda *c: sv.cond(m.n % 2 == 0, f, *others, *c),
+        "switch": lambda *c: sv.switch(m.n % 2, [f, *others], *c),
+        "lane_cond": lambda x, lane: sv.cond(lane % 2 == 0, f, *others, x, lane),
+        "grad": by_gradient,
+        "jacfwd": by_gradient,
+        "vjp": by_vjp,
+        "jvp": by_jvp,
+        "attempt": attempt,
+        "if_training": lambda x, lane: f(x, lane) if m.training else x,
+        "stack": stack,
+    }[kind]

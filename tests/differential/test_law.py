@@ -1,0 +1,152 @@
+"""Generated programs give the same results and state under statevar as in plain Python.
+
+STATEVAR_PROGRAMS sets how many are run, and STATEVAR_SEED which.
+"""
+
+import contextlib
+import os
+from unittest import mock
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import statevar as sv
+from statevar.core import access
+from statevar.transforms import batching, buffers, executable, fingerprint, guards
+from tests.differential import oracle, programs, subject
+
+ERRORS = {"fail": subject.Planned, "lane": sv.TraceError, "size": sv.ShapeError}
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@contextlib.contextmanager
+def tuned(on):
+    """These programs are tiny, so the thresholds are lowered until they pack and donate."""
+    sizes = {"PACK_FROM_COUNT": 2, "PACK_UP_TO_BYTES": 16, "DONATE_FROM_BYTES": 4}
+    with sv.configure(donation=on, packing=on), mock.patch.multiple(executable, **sizes):
+        yield
+
+
+def apply_change(change, model, state, config):
+    kind, place = change
+    if kind == "look":
+        model.at(place).value.block_until_ready()
+    elif kind == "assign":
+        model.at(place)[...] = 0.25
+        return oracle.put(state, place, 0.25)
+    elif kind == "mode":
+        config.training = model.train(not model.training).training
+    elif kind == "gain":
+        config.gain = model.gain = model.gain - 0.75
+    elif kind == "fail":
+        config.failing = model.failing = not model.failing
+    elif kind == "append":
+        model.layers.append(sv.Variable(jnp.ones(4)))
+        config.layers += 1
+        return state | {f"layer{config.layers - 1}": jnp.ones(4)}
+    elif kind == "rebind":
+        model.c = sv.TrainVar(jnp.full(4, 2.0))
+        return state | {"c": jnp.full(4, 2.0)}
+    elif kind == "resize":
+        model.hidden = resized = jnp.zeros((5 - len(state["hidden"]), 4))
+        return state | {"hidden": resized}
+    return state
+
+
+def assert_same(actual, expected):
+    for name, value in expected.items():
+        if name == "rng":
+            assert actual[name] == value
+        else:
+            np.testing.assert_allclose(actual[name], value, rtol=2e-3, atol=2e-3, err_msg=name)
+
+
+def check(case):
+    statement, changes, is_tuned = case
+    state, config, x = oracle.first_state(), oracle.Config(), jnp.linspace(-1, 1, 4)
+    model = subject.Model(state)
+    call, kept = subject.build([statement], model), []
+    with tuned(is_tuned):
+        for change in [("none", "a"), *changes]:
+            state = apply_change(change, model, state, config)
+            if change[0] == "look":
+                kept.append((model.state(), state))
+            refusals = oracle.refusals([statement], config, len(state["hidden"]))
+            if refusals:
+                with pytest.raises(tuple(ERRORS[name] for name in refusals)):
+                    call(x, 0)
+            else:
+                state, expected = oracle.run([statement], state, x, config)
+                assert_same({"output": call(x, 0)}, {"output": expected})
+    for actual, expected in [*kept, (model.state(), state)]:
+        assert_same(actual, expected)
+
+
+def search(count, phases, seed):
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=count,
+        phases=phases,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(programs.cases)
+    def law(case):
+        check(case)
+        checked.append(None)
+        if len(checked) % 500 == 0:
+            print(len(checked), "programs agree", flush=True)
+            jax.clear_caches()  # each executable takes several of the system's memory maps
+
+    checked = []
+    law()
+    return len(checked)
+
+
+def test_the_law():
+    count, seed = int(os.getenv("STATEVAR_PROGRAMS", "60")), int(os.getenv("STATEVAR_SEED", "0"))
+    assert search(count, [hypothesis.Phase.generate, hypothesis.Phase.shrink], seed) >= count
+
+
+def _dropping_a_write(cells, values, _write_all=access.write_all, **options):
+    cells, values = list(cells), list(values)
+    keep = max(len(cells) - 1, 1)
+    _write_all(cells[:keep], values[:keep], **options)
+
+
+def _same_key_for_all(keys, lane, _fork=batching.fork):
+    return _fork(keys, lane * 0)
+
+
+def _blind_to_numbers(self, value, _value=fingerprint.Fingerprint._value):
+    return None if isinstance(value, float | np.floating | np.ndarray) else _value(self, value)
+
+
+FAULTS = {
+    "guards always hold": (guards.Guards, "hold", lambda self, frame: True),
+    "a write is dropped": (access, "write_all", _dropping_a_write),
+    "lanes share a key": (batching, "fork", _same_key_for_all),
+    "a pack misses an assignment": (buffers.Row, "release", lambda self: None),
+    "a read array is donated": (buffers.Owned, "share", lambda self, cell: self.array),
+    "executables are mixed up": (fingerprint.Fingerprint, "_value", _blind_to_numbers),
+}
+
+
+@pytest.mark.skipif("STATEVAR_FAULTS" not in os.environ, reason="slow; see `nox -s law`")
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_search_catches_a_planted_fault(fault, monkeypatch):
+    monkeypatch.setattr(executable, "_shared", type(executable._shared)())
+    monkeypatch.setattr(*FAULTS[fault])
+    with pytest.raises((AssertionError, RuntimeError, pytest.fail.Exception)):
+        search(1000, [hypothesis.Phase.generate], seed=0)

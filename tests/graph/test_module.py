@@ -1,0 +1,126 @@
+import copy
+import dataclasses
+import pickle
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import statevar as sv
+
+
+class Box(sv.Module):
+    def __init__(self, **attributes):
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+
+def one(kind=sv.Variable):
+    return kind(1.0)
+
+
+def test_assignment_to_an_attribute_that_holds_a_variable():
+    h, start = one(), one()
+    box = Box(h=h, start=start, others=[one()])
+    box.h = jnp.float32(3)
+    box.h += 1
+    assert box.h is h and h == 4
+    for held in (start, box.others[0], (elsewhere := Box(v=one())).v):
+        with pytest.raises(sv.StateError, match="copy or a tie"):
+            box.h = held
+    box.h = fresh = one()
+    assert box.h is fresh
+    box.h = h
+    del box.h
+    box.h = elsewhere.v
+    assert box.h is elsewhere.v
+
+
+def test_train_and_eval_reach_every_module():
+    leaf = Box()
+    root = Box(blocks=[{"a": (leaf,)}])
+    leaf.parent = root
+    assert leaf.training
+    assert root.eval() is root and not leaf.training
+    assert root.train().training and leaf.training
+
+
+def test_paths_are_shortest_then_alphabetical_and_naturally_ordered():
+    tied = one()
+    root = Box(z=Box(w=tied), b=Box(w=tied), a=Box(deep=Box(w=tied)), n=[one() for _ in range(11)])
+    root.z.parent = root
+    assert list(sv.variables(root)) == ["b.w", *(f"n.{i}" for i in range(11))]
+    assert "parent.n.0" in sv.variables(root.z)
+    assert jax.tree.leaves(root) == [root]
+
+
+def test_filters():
+    tied = one(sv.TrainVar)
+    root = Box(enc=Box(w=tied, mean=one()), dec=Box(w=tied, p=one(sv.Parameter)))
+    root.enc.parent = root
+
+    def paths(*filters):
+        return list(sv.variables(root, *filters))
+
+    assert paths(sv.TrainVar) == ["dec.w"]
+    assert paths("enc.*") == ["dec.w", "enc.mean"]
+    assert paths("enc.*", sv.TrainVar) == ["dec.w"]
+    assert paths((sv.Parameter, "*mean")) == ["dec.p", "enc.mean"]
+    assert paths(lambda path, v: path == "enc.w") == ["dec.w"]
+    with pytest.raises(TypeError, match="filter"):
+        paths(3)
+
+
+def test_two_variables_never_share_a_path():
+    keys = ["a.b", '"a.b"', 0, "0", "", (1, 2), "<(1, 2)>", None, "a.b.c"]
+    target = {key: one() for key in keys} | {"a": {"b": one()}}
+    assert len(sv.variables(target)) == len(keys) + 1
+    model = Box(blocks=[Box(w=one())])
+    assert list(sv.variables(sv.variables(model))) == ["blocks.0.w"]
+
+
+def test_a_plain_object_is_no_target():
+    with pytest.raises(TypeError, match=r"sv\.Module"):
+        sv.variables(object())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_keep_sharing_and_their_own_jitted_functions(duplicate):
+    model = Counter()
+    model.alias, model.me = model.n, model
+    twin = duplicate(model)
+    twin.bump()
+    twin.compiled()
+    assert twin.me is twin and twin.alias is twin.n
+    assert (model.n.item(), twin.n.item()) == (1, 3)
+
+
+class Counter(sv.Module):
+    def __init__(self):
+        self.n = one()
+        self.compiled = sv.jit(self.bump)
+
+    def bump(self):
+        self.n += 1
+
+
+def test_dataclasses_and_properties_work():
+    @dataclasses.dataclass(slots=True)
+    class Gain(sv.Module):
+        raw: sv.Variable
+        power: int = 1
+
+        @property
+        def gain(self):
+            return self.raw**self.power
+
+        @gain.setter
+        def gain(self, value):
+            self.raw = value
+
+    gain = Gain(sv.Variable(2.0))
+    read = sv.jit(lambda: gain.gain)
+    sv.jit(lambda: setattr(gain, "gain", 3.0))()
+    assert read() == 3
+    gain.power = 2
+    assert read() == 9 and list(sv.variables(gain)) == ["raw"]
