@@ -1,7 +1,7 @@
 """Replacing and removing a file or folder so that a crash leaves the old or the new one whole.
 
 A writer of `name` works in `.name.statevar-work` beside it. That folder holds a `lock`, which the
-system releases if the writer dies, the `new` contents, and for a moment the `old` ones.
+system releases if the writer dies, the `new-*` contents, and for a moment the `old` ones.
 """
 
 from __future__ import annotations
@@ -11,15 +11,13 @@ import ctypes
 import errno
 import fcntl
 import os
+import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from statevar.errors import CheckpointError
-from statevar.storage.locations import explained
-
-_WORK_SUFFIX = ".statevar-work"
-_PARTS = ("old", "new", "removed")
+from statevar.storage.locations import WORK_SUFFIX, explained, surviving, work_folder
 
 
 @contextlib.contextmanager
@@ -50,10 +48,12 @@ def replacing(path: Path, *, overwrite: bool, check_ours: Callable[[Path], None]
         clear_debris(path.parent)
         with _workspace(path) as work:
             check()
-            yield work / "new"
-            _sync_tree(work / "new")
+            # A fresh name, since threads of a failed writer may still be adding to its folder.
+            new = work / f"new-{secrets.token_hex(4)}"
+            yield new
+            _sync_tree(new)
             check()  # the user may have put something there in the meantime
-            _commit(work, path)
+            _commit(new, path)
             sync(path.parent)
 
 
@@ -68,16 +68,10 @@ def remove(path: Path, check_ours: Callable[[Path], None]) -> None:
 
 def clear_debris(folder: Path) -> None:
     """Tidy up after writers that died in `folder`. Those still at work are left alone."""
-    for work in folder.glob(f".*{_WORK_SUFFIX}"):
-        path = folder / work.name[1:].removesuffix(_WORK_SUFFIX)
+    for work in folder.glob(f".*{WORK_SUFFIX}"):
+        path = folder / work.name[1:].removesuffix(WORK_SUFFIX)
         with contextlib.suppress(OSError), _workspace(path, wait=False):
             pass
-
-
-def surviving(path: Path) -> Path:
-    """`path`, or where its contents are if a writer is, or died, between its two renames."""
-    old = _work_folder(path) / "old"
-    return old if not os.path.exists(path) and os.path.exists(old) else path
 
 
 def make_folder(folder: Path) -> None:
@@ -104,13 +98,9 @@ def _sync_tree(path: Path) -> None:
     sync(path)
 
 
-def _work_folder(path: Path) -> Path:
-    return path.parent / f".{path.name}{_WORK_SUFFIX}"
-
-
 @contextlib.contextmanager
 def _workspace(path: Path, wait: bool = True) -> Iterator[Path]:
-    work = _work_folder(path)
+    work = work_folder(path)
     descriptor = _lock(work, wait)
     try:
         _tidy(work, path)
@@ -122,6 +112,7 @@ def _workspace(path: Path, wait: bool = True) -> Iterator[Path]:
                 (work / "lock").unlink()
                 work.rmdir()
     finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked data loader may share the descriptor
         os.close(descriptor)
 
 
@@ -144,19 +135,18 @@ def _lock(work: Path, wait: bool) -> int:
 def _tidy(work: Path, path: Path) -> None:
     if surviving(path) != path:
         (work / "old").rename(path)
-    for part in (work / name for name in _PARTS):
+    for part in (work / "old", work / "removed", *work.glob("new-*")):
         if part.is_dir() and not part.is_symlink():
             shutil.rmtree(part)
         else:
             part.unlink(missing_ok=True)
 
 
-def _commit(work: Path, path: Path) -> None:
-    new = work / "new"
+def _commit(new: Path, path: Path) -> None:
     if not path.exists() or (path.is_file() and new.is_file()):
         new.replace(path)
     elif not _exchange(new, path):
-        path.rename(work / "old")
+        path.rename(new.parent / "old")
         new.rename(path)
 
 

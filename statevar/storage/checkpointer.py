@@ -17,7 +17,15 @@ from statevar.graph.paths import Graph
 from statevar.storage import atomic, checkpoint, manifest, orbax_io, remote
 from statevar.storage.background import Job
 from statevar.storage.entries import DamagedError
-from statevar.storage.locations import PathLike, explained, is_url, list_steps, locate, step_folder
+from statevar.storage.locations import (
+    MANIFEST,
+    PathLike,
+    explained,
+    is_url,
+    list_steps,
+    locate,
+    step_folder,
+)
 from statevar.storage.matching import Rename
 from statevar.storage.snapshot import Snapshot
 from statevar.storage.team import Team
@@ -69,7 +77,7 @@ class Checkpointer:
         orbax_io.orbax()  # the import is slow, and must not hold up a step
         if self.directory.exists() and not self.directory.is_dir():
             raise CheckpointError(f"{self.directory} is a file. A Checkpointer needs a folder.")
-        if (self.directory / manifest.MANIFEST).exists():
+        if (self.directory / MANIFEST).exists():
             raise CheckpointError(
                 f"{self.directory} is one checkpoint. Give a Checkpointer the run's folder, "
                 "or read this one with sv.restore."
@@ -218,7 +226,7 @@ class Checkpointer:
     def _write(self, save: Save, step: int) -> None:
         if is_url(self.directory):
             save.team.lead(lambda: remote.clear_debris(self.directory))
-        # Later steps stay in place until the new one is all but committed, unless one is in its way.
+        # Later steps stay until the new one is ready to commit, unless one is in its way.
         if step in self._superseded:
             save.team.lead(self._set_aside)
         save.run(False, self._set_aside)
@@ -241,14 +249,14 @@ class Checkpointer:
         self._superseded = []
 
     def _prune(self) -> None:
-        stored = list_steps(self.directory)
+        stored = list(list_steps(self.directory))
         if self._keep is None or len(stored) <= self._keep:
             return
-        best = self._best_of(list(stored))
-        for step, folder in list(stored.items())[: -self._keep]:
+        best = self._best_of(stored)
+        for step in stored[: -self._keep]:
             try:
                 if step != best:
-                    _remove(folder)
+                    _remove(step_folder(self.directory, step))
             except CheckpointError as error:
                 self._notices.setdefault(f"Step {step} was not pruned. {error}", True)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from statevar.storage.entries import Region, aligned_empty, raw_bytes
+from statevar.storage.entries import Region, aligned_empty, raw_bytes, view
 
 _READ_AHEAD = 2
 
@@ -46,7 +46,7 @@ def overlap(array: np.ndarray, region: Region, other: Region) -> np.ndarray:
         slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start)
         for a, b in zip(region, other, strict=True)
     ]
-    return array[(*index, ...)]
+    return view(array, index)
 
 
 def read_regions(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -68,7 +69,7 @@ class Entry:
             raise CheckpointError(f"'{self.path}' has the dtype {self.dtype}, which JAX lacks.")
         return _DTYPES["uint32" if self.is_key else self.dtype]
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.data_shape) * self.data_dtype.itemsize
 
@@ -134,9 +135,13 @@ def brief(error: BaseException) -> str:
     return re.split(r" \[[a-z_ ]+='", str(error))[0] or type(error).__name__
 
 
+def view(array: np.ndarray, region: Sequence[slice]) -> np.ndarray:
+    return array[tuple(region)] if region else array  # an empty index would give a scalar
+
+
 def cut(array: np.ndarray, regions: Sequence[Region]) -> list[np.ndarray]:
     """Regions of an array that nobody else holds. Parts are copied, so that it can be freed."""
-    parts = [array[(*region, ...)] for region in regions]
+    parts = [view(array, region) for region in regions]
     return [part if part.shape == array.shape else part.copy() for part in parts]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.lib import format as npy
 
 from statevar.errors import CheckpointError
 from statevar.graph.paths import ROOT_PATH, join, labels
@@ -98,9 +99,14 @@ class NpzSource(Source):
         with self._opened("its index") as archive:
             for member in archive.infolist():
                 name = member.filename.removesuffix(".npy")
+                if name == member.filename:
+                    raise CheckpointError(
+                        f"{path} is a zip file but no .npz: it holds {name}. statevar never "
+                        "unpickles, so convert a PyTorch file to .safetensors first."
+                    )
                 with archive.open(member) as file:
-                    is_old = np.lib.format.read_magic(file) == (1, 0)
-                    read = np.lib.format.read_array_header_1_0 if is_old else _read_new_header
+                    is_old = npy.read_magic(file) == (1, 0)
+                    read = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0
                     shape, _, dtype = read(file)
                 if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
                     raise self.damaged([f"'{name}' claims the shape {shape}, more than is stored"])
@@ -119,9 +125,6 @@ class NpzSource(Source):
                 "unpickles, and .npz cannot hold dtypes such as bfloat16: use .safetensors."
             )
         with self._opened(f"'{path}'") as archive, archive.open(f"{path}.npy") as file:
-            array = np.lib.format.read_array(file, allow_pickle=False)
+            array = npy.read_array(file, allow_pickle=False)
             file.read(1)  # zipfile checks the checksum on reaching the end
         return cut(array.astype(entry.data_dtype, copy=False), regions)
-
-
-_read_new_header = np.lib.format.read_array_header_2_0

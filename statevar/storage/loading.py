@@ -75,7 +75,8 @@ class _Load:
 def load(source: Source, matches: dict[str, Match]) -> list[jax.Array]:
     """The new value of each variable, in order. No variable is touched."""
     loads = [_Load(path, match) for path, match in matches.items()]
-    batches, values = list(_batches(loads)), []
+    batches = list(_batches(loads))
+    values: list[jax.Array] = []
     pool = concurrent.futures.ThreadPoolExecutor(_READERS)
     total = sum(one.entry.nbytes for one in loads)
     try:
@@ -124,7 +125,10 @@ def _cast(array: np.ndarray, dtype: Any, path: str) -> np.ndarray:
             limits = jnp.iinfo(dtype)
             fits = limits.min - 1 < wide.min().item() and wide.max().item() < limits.max + 1
         else:
-            fits = not np.any(np.isfinite(wide) & ~np.isfinite(result))
+            is_finite = np.isfinite(wide)
+            fits = dtype.kind == "b" or np.array_equal(is_finite, np.isfinite(result))
+            if dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating):  # some of these clip
+                fits = fits and not np.any(is_finite & (abs(wide) > float(jnp.finfo(dtype).max)))
     if not fits:
         raise CheckpointError(
             f"Cannot cast '{path}' from {array.dtype} to {dtype}: it has values outside that "

@@ -19,7 +19,9 @@ ORBAX_METADATA = "_METADATA"
 #: At a URL, marks a folder as statevar's from before the first write until after the last.
 UNFINISHED = "statevar.unfinished"
 
-_STEP_NAME = re.compile("step_(0|[1-9][0-9]*)")
+WORK_SUFFIX = ".statevar-work"
+
+_STEP_NAME = re.compile(rf"\.?step_([0-9]+)(?:{WORK_SUFFIX})?")
 
 
 def locate(path: PathLike) -> Path:
@@ -36,11 +38,25 @@ def locate(path: PathLike) -> Path:
 
         remote: Any = epath.Path(text)
         return remote
-    return Path(text).expanduser().resolve()
+    local = Path(text).expanduser().resolve()
+    if "\\" in str(local):  # TensorStore would turn it into a slash, and use another folder
+        raise CheckpointError(f"The path {local} has a backslash in it. Separate folders with '/'.")
+    return local
 
 
 def is_url(path: PathLike) -> bool:
     return re.match("[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)) is not None
+
+
+def work_folder(path: Path) -> Path:
+    """Where `atomic` prepares the new contents of `path`."""
+    return path.parent / f".{path.name}{WORK_SUFFIX}"
+
+
+def surviving(path: Path) -> Path:
+    """`path`, or where its contents are if a writer is, or died, between its two renames."""
+    old = work_folder(path) / "old"
+    return old if not is_url(path) and not os.path.exists(path) and os.path.exists(old) else path
 
 
 def step_folder(run: Path, step: int) -> Path:
@@ -51,20 +67,16 @@ def list_steps(run: PathLike) -> dict[int, Path]:
     """The checkpoints in a `Checkpointer`'s folder by step, oldest first, damaged ones too."""
     run = locate(run)
     with explained(f"list {run}"):
-        children = list(run.iterdir()) if run.is_dir() else []
-        found = {
-            int(name[1]): child
-            for child in children
-            if (name := _STEP_NAME.fullmatch(child.name))
-            and child.is_dir()
-            and holds_checkpoint(child)
-        }
-    return dict(sorted(found.items()))
+        names = [child.name for child in run.iterdir()] if run.is_dir() else []
+        numbers = {int(match[1]) for name in names if (match := _STEP_NAME.fullmatch(name))}
+        found = {step: surviving(step_folder(run, step)) for step in sorted(numbers)}
+        return {step: folder for step, folder in found.items() if holds_checkpoint(folder)}
 
 
 def holds_checkpoint(folder: Path) -> bool:
     marks = (MANIFEST, ORBAX_METADATA)
-    return any((folder / name).exists() for name in marks) and not is_unfinished(folder)
+    is_marked = folder.is_dir() and any((folder / name).exists() for name in marks)
+    return is_marked and not is_unfinished(folder)
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -73,12 +85,13 @@ def is_unfinished(folder: Path) -> bool:
 
 def file_sizes(folder: Path) -> dict[str, int]:
     """The size of every file below `folder`, by its relative path."""
-    sizes = {}
+    sizes: dict[str, int] = {}
+    is_local = isinstance(folder, Path)
     for child in folder.iterdir():
-        if child.is_dir() and (is_url(child) or not child.is_symlink()):
+        if child.is_dir() and not (is_local and child.is_symlink()):
             sizes |= {f"{child.name}/{name}": size for name, size in file_sizes(child).items()}
         else:
-            sizes[child.name] = child.stat().length if is_url(child) else child.lstat().st_size  # type: ignore[attr-defined]
+            sizes[child.name] = child.lstat().st_size if is_local else child.stat().length  # type: ignore[attr-defined]
     return sizes
 
 

@@ -25,6 +25,8 @@ VERSION = 1
 #: Files up to this size get a checksum of their own. Larger ones hold arrays, which have theirs.
 SMALL_FILE_BYTES = 64 << 10
 
+_FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape")
+
 
 class Place(NamedTuple):
     """Where an entry's bytes are: from `offset` in a pack, or in chunks of an array of its own."""
@@ -49,7 +51,7 @@ class Manifest:
 def encode(manifest: Manifest) -> bytes:
     rows = []
     for path, entry in manifest.entries.items():
-        fields = vars(entry) | manifest.places[path]._asdict()
+        fields = {name: getattr(entry, name) for name in _FIELDS} | manifest.places[path]._asdict()
         given = {k: v for k, v in fields.items() if v or k == "shape" or (k, v) == ("offset", 0)}
         rows.append(json.dumps(given))
     head = {"format": FORMAT, "version": VERSION, "step": manifest.step}

@@ -9,6 +9,7 @@ import functools
 import json
 import logging
 import math
+import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -108,7 +109,13 @@ def write(folder: Path, arrays: dict[str, Any], tick: Callable[[], None] | None)
 def finalize(folder: Path) -> None:
     from etils import epath
 
-    _call(lambda: _handler().finalize(epath.Path(folder)))
+    with contextlib.ExitStack() as cleanup:
+        alias = folder
+        # Orbax reads the path as a glob pattern here, finds nothing, and carries on.
+        if not is_url(folder) and any(mark in str(folder) for mark in "[*?"):
+            alias = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
+            alias.symlink_to(folder)
+        _call(lambda: _handler().finalize(epath.Path(alias)))
     (folder / "commit_success.txt").write_text("Committed by statevar.\n")  # Orbax looks for it
 
 

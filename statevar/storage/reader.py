@@ -11,7 +11,7 @@ import numpy as np
 
 from statevar.errors import CheckpointError
 from statevar.storage import chunks, manifest, orbax_io
-from statevar.storage.entries import Entry, Region, Source, aligned_empty, brief
+from statevar.storage.entries import Entry, Region, Source, aligned_empty, brief, view
 from statevar.storage.locations import explained, file_sizes
 from statevar.storage.manifest import Place
 
@@ -43,7 +43,7 @@ class CheckpointSource(Source):
             if str(error).startswith(_NOT_DAMAGE):
                 raise CheckpointError(f"In {self.path}, {problem}") from error
             raise self.damaged([problem, *self.file_problems()]) from None
-        return [data[(*region, ...)].copy() for region in regions]
+        return [view(data, region).copy() for region in regions]
 
     def _read_packed(self, entry: Entry, place: Place) -> np.ndarray:
         if place.array is None or place.offset is None:

@@ -85,14 +85,17 @@ class SafetensorsSource(Source):
                 self.entries[name], self._starts[name] = entry, (file, 8 + length + start)
 
     def _notes(self, text: str | None) -> dict[str, Any]:
-        notes = json.loads(text) if text else {"version": _NOTES_VERSION, "variables": {}}
+        if text is None:
+            return {}
+        notes = json.loads(text)
         if notes["version"] > _NOTES_VERSION:
             raise CheckpointError(f"{self.path} is from a newer statevar. Upgrade statevar.")
         return notes["variables"]
 
     def read_regions(self, path: str, regions: Sequence[Region]) -> list[np.ndarray]:
         (file, start), entry = self._starts[path], self.entries[path]
-        shape, dtype, arrays = entry.data_shape, entry.data_dtype, []
+        shape, dtype = entry.data_shape, entry.data_dtype
+        arrays: list[np.ndarray] = []
         with self.reading(f"'{path}'"), file.open("rb") as stream:
             for region in regions:
                 # Whole rows lie together, so only those that the region touches are read.

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from statevar.errors import CheckpointError
-from statevar.storage import atomic, orbax_io
+from statevar.storage import orbax_io
 from statevar.storage.entries import DamagedError, Entry, Source
 from statevar.storage.foreign import NpzSource, OrbaxSource
 from statevar.storage.locations import (
@@ -15,9 +15,9 @@ from statevar.storage.locations import (
     ORBAX_METADATA,
     PathLike,
     explained,
-    is_url,
     list_steps,
     locate,
+    surviving,
 )
 from statevar.storage.reader import CheckpointSource
 from statevar.storage.safetensors_io import SafetensorsSource
@@ -29,20 +29,15 @@ _KINDS = "statevar reads its own and Orbax's checkpoints, .safetensors and .npz"
 
 def open_source(path: PathLike) -> Source:
     """Open a checkpoint, the latest step of a run, or another tool's file. No array is read."""
-    found = locate(path)
+    found = surviving(locate(path))
     with explained(f"read {found}"):
-        if not is_url(found):
-            found = atomic.surviving(found)
         if found.is_dir():
             return _open_folder(found)
         if not found.exists():
             raise CheckpointError(f"There is no checkpoint at {found}: the path does not exist.")
-        # In a download cache, an index is a link whose name, not whose target, is beside its files.
-        return _open_file(found if is_url(found) or not Path(path).is_symlink() else _link(path))
-
-
-def _link(path: PathLike) -> Path:
-    return locate(Path(path).parent) / Path(path).name
+        # In a download cache an index is a link, and its files lie beside that, not its target.
+        given = Path(path).expanduser()
+        return _open_file(locate(given.parent) / given.name if given.is_symlink() else found)
 
 
 def _open_file(file: Path) -> Source:
@@ -63,7 +58,7 @@ def _open_folder(folder: Path) -> Source:
     if (folder / ORBAX_METADATA).exists():
         return OrbaxSource(folder, {"": folder})
     if steps := list_steps(folder):
-        return _open_folder(steps[max(steps)])
+        return _open_latest(steps)
     children = sorted(folder.iterdir())
     trees = {c.name: c for c in children if c.is_dir() and (c / ORBAX_METADATA).exists()}
     # Orbax's CheckpointManager and Flax name the steps of a run like this.
@@ -74,9 +69,7 @@ def _open_folder(folder: Path) -> Source:
         and (child.name in trees or (child / "_CHECKPOINT_METADATA").exists())
     }
     if numbered:
-        source = _open_folder(numbered[max(numbered)])
-        source.step = max(numbered)
-        return source
+        return _open_latest(numbered)
     if trees and (folder / "_CHECKPOINT_METADATA").exists():
         return OrbaxSource(folder, trees if len(trees) > 1 else {"": trees.popitem()[1]})
     for suffix in (".safetensors.index.json", ".safetensors"):
@@ -85,6 +78,12 @@ def _open_folder(folder: Path) -> Source:
             return SafetensorsSource(files[0])
     inside = f" Did you mean one of {sorted(trees)[:5]} inside it?" if trees else ""
     raise CheckpointError(f"There is no checkpoint in {folder}: {_KINDS}.{inside}")
+
+
+def _open_latest(steps: dict[int, Path]) -> Source:
+    source = _open_folder(steps[max(steps)])
+    source.step = max(steps)
+    return source
 
 
 def _lost_its_manifest(folder: Path) -> bool:

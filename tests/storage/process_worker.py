@@ -1,0 +1,80 @@
+"""One of the two processes of `test_two_processes`, with two devices of its own."""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from checkpoint_helpers import damage, names_in
+
+import statevar as sv
+from statevar.storage import chunks, orbax_io
+from statevar.storage.team import Team
+
+address, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+mesh = jax.make_mesh((4,), ("x",))
+
+
+def weights(seed):
+    return np.random.default_rng(seed).random((8, 40_000), np.float32)
+
+
+def make(seed):
+    def spread(array, *spec):
+        sharding = jax.NamedSharding(mesh, jax.P(*spec))
+        return sv.Variable(jax.make_array_from_callback(array.shape, sharding, array.__getitem__))
+
+    everywhere = spread(np.full(3, seed, np.int32))
+    return {"w": spread(weights(seed), "x"), "replicated": everywhere, "rng": sv.RandomState(seed)}
+
+
+def check(state, seed):
+    for shard in state["w"].value.addressable_shards:
+        np.testing.assert_array_equal(shard.data, weights(seed)[shard.index])
+    assert state["replicated"].value.tolist() == [seed] * 3
+    assert state["rng"].value == jax.random.key(seed)
+
+
+# Each process reads and checks its own half of the sharded array, and no more.
+sv.save(folder / "unpacked", make(1), pack=False)
+state, checked, checksum = make(0), [], chunks.checksum
+with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(chunks, "checksum", lambda array: checked.append(array) or checksum(array))
+    sv.restore(folder / "unpacked", state)
+check(state, 1)
+own_half = weights(1)[4 * rank : 4 * rank + 4]
+np.testing.assert_array_equal(np.concatenate([a for a in checked if a.ndim == 2]), own_half)
+
+# Damage that only process 1 can see sends both back to the same step.
+for seed in (2, 3):
+    with sv.Checkpointer(folder / "run", make(seed)) as run:
+        run.save(seed)
+Team().lead(lambda: damage(folder / "run/step_3", weights(3)[7]))
+run = sv.Checkpointer(folder / "run", state)
+with pytest.raises(sv.CheckpointError, match="'w' cannot be read") as raised:
+    run.restore(3)
+assert ("Process 1 reports" in str(raised.value)) == (rank == 0)
+check(state, 1)
+with pytest.warns(UserWarning, match="Restored step 2"):
+    assert run.restore() == 2
+check(state, 2)
+
+# A value that differs between the processes is refused, not dropped.
+with pytest.raises(sv.CheckpointError, match=r"different values for \['local'\]"):
+    sv.save(folder / "local", state | {"local": sv.Variable(np.int32(rank))})
+
+# A failure in one process fails the save in both, and commits nothing.
+with pytest.MonkeyPatch.context() as patch:
+    if rank == 1:
+        patch.setattr(orbax_io, "write", lambda *args: open(folder / "absent/file"))  # noqa: SIM115
+    with pytest.raises(sv.CheckpointError, match="No such file"):
+        sv.save(folder / "unpacked", make(4), overwrite=True)
+sv.restore(folder / "unpacked", state)
+check(state, 1)
+assert names_in(folder) == ["run", "unpacked"]
