@@ -1,0 +1,160 @@
+"""Where the values of a model's arrays go, and getting them back: inline, or in a checkpoint."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from statevar.core.variable import Variable, is_abstract
+from statevar.errors import CheckpointError
+from statevar.graph.module import NODES
+from statevar.graph.paths import Graph
+from statevar.storage import model_arrays
+from statevar.storage.checkpoint import load_arrays
+from statevar.storage.codec_values import listed, text, whole
+from statevar.storage.entries import raw_bytes
+
+Node = dict[str, Any]
+
+#: The checkpoint of the model's variables, and that of everything which `sv.save` does not reach.
+WEIGHTS, ARRAYS = "weights", "arrays"
+
+MOST_INLINE_VALUES = 1_000_000
+#: Memory that a file may claim without holding it: zeros, and copies of a stored array.
+MOST_UNBACKED_BYTES = 64 << 30
+#: Plain arrays up to this size are settings, and stand in the text.
+_MOST_SETTING_VALUES = 64
+_MOST_AXES = 32
+
+
+def place_values(
+    model: Any, arrays: list[tuple[Node, str, Any]], *, combine: bool, weights: bool
+) -> dict[str, Any]:
+    """Give each node its `$value` or `$stored`. Returns what the `ARRAYS` checkpoint must hold."""
+    has_paths = isinstance(model, NODES) and not combine
+    paths = {id(v): path for path, v in Graph(model).variables.items()} if has_paths else {}
+    inline: list[tuple[Node, Any]] = []
+    others: dict[str, Any] = {}
+    for node, path, obj in arrays:
+        if len(obj.shape) > _MOST_AXES:
+            raise CheckpointError(f"Cannot store '{path}': it has more than {_MOST_AXES} axes.")
+        if isinstance(obj, Variable) and not weights:
+            continue
+        if id(obj) in paths:
+            node["$stored"] = f"{WEIGHTS}/{paths[id(obj)]}"
+        elif combine or (not isinstance(obj, Variable) and obj.size <= _MOST_SETTING_VALUES):
+            inline.append((node, obj))
+        else:
+            # With no dots, the name is its own path in the checkpoint.
+            name = path.replace(".", "/") or "value"
+            name = f"{name}~{len(others)}" if name in others else name
+            node["$stored"], others[name] = f"{ARRAYS}/{name}", obj
+    if combine and (count := sum(obj.size for _, obj in inline)) > MOST_INLINE_VALUES:
+        raise CheckpointError(
+            f"The model has {count:,} values, and combine=True writes at most "
+            f"{MOST_INLINE_VALUES:,} as text. Leave it out to write a folder."
+        )
+    for node, obj in inline:
+        array = obj.value if isinstance(obj, Variable) else obj
+        node["$value"] = model_arrays.to_text(model_arrays.on_host(array))
+    return others
+
+
+def require_values(arrays: list[tuple[Node, str, Any]]) -> None:
+    for _, path, obj in arrays:
+        if isinstance(obj, Variable) and is_abstract(obj):
+            raise CheckpointError(
+                f"Cannot store '{path}': the variable has no value. Assign or restore it, or pass "
+                "weights=False to store the structure alone."
+            )
+
+
+def as_variable(obj: Any) -> Variable:
+    """NumPy arrays go as bytes, since JAX lacks some of their dtypes and narrows others."""
+    if isinstance(obj, Variable):
+        return Variable(obj.value)
+    return Variable(raw_bytes(obj) if isinstance(obj, np.ndarray) else obj)
+
+
+class ValueReader:
+    """The arrays for the nodes of one file.
+
+    Attributes:
+        zeroed: How many variables were given zeros.
+    """
+
+    def __init__(self, folder: Path, has_weights: bool) -> None:
+        self.zeroed = 0
+        self._folder, self._has_weights = folder, has_weights
+        self._checkpoints: dict[str, dict[str, np.ndarray]] = {}
+        self._used: set[str] = set()
+        self._unbacked = 0
+
+    def variable(self, node: Node) -> jax.Array:
+        return model_arrays.on_device(self._data(node), node["$dtype"])
+
+    def array(self, node: Node) -> Any:
+        if "$scalar" in node:
+            return self._data(node | {"$shape": [], "$dtype": node["$scalar"]})[()]
+        if node["$array"] not in ("numpy", "jax", "jax-weak"):
+            raise ValueError("$array must be numpy, jax or jax-weak")
+        data = self._data(node)
+        if node["$array"] == "numpy":
+            return data
+        return model_arrays.on_device(data, node["$dtype"], node["$array"] == "jax-weak")
+
+    def _data(self, node: Node) -> np.ndarray:
+        shape = tuple(map(whole, listed(node["$shape"])))
+        if len(shape) > _MOST_AXES or not all(0 <= length < 2**63 for length in shape):
+            raise ValueError(f"$shape {list(shape)!s:.100} is impossible")
+        shape, dtype = model_arrays.data_type(shape, text(node["$dtype"]))
+        size = math.prod(shape) * dtype.itemsize
+        if "$value" in node:  # it comes before $stored, so that adding one overrides a weight
+            self._claim(size)
+            return model_arrays.from_text(node["$value"], shape, dtype)
+        if "$stored" not in node:
+            if self._has_weights or "$variable" not in node:
+                raise ValueError("it has neither $value nor $stored")
+            self._claim(size)
+            self.zeroed += 1
+            return model_arrays.zeros(shape, dtype)
+        data = self._stored(text(node["$stored"]))
+        as_bytes = node.get("$array") == "numpy"
+        if (data.shape, data.dtype) != (((size,), np.uint8) if as_bytes else (shape, dtype)):
+            raise ValueError(
+                f"$shape and $dtype say {dtype}{list(shape)}, but {node['$stored']} is "
+                f"{data.dtype}{list(data.shape)}. Change them back, or give a $value"
+            )
+        return data.view(dtype).reshape(shape) if as_bytes else data
+
+    def _stored(self, where: str) -> np.ndarray:
+        checkpoint, _, name = where.partition("/")
+        if checkpoint not in (WEIGHTS, ARRAYS):
+            raise ValueError(f"$stored must start with {WEIGHTS}/ or {ARRAYS}/")
+        if checkpoint not in self._checkpoints:
+            if not (self._folder / checkpoint).is_dir():
+                raise ValueError(
+                    f"its values are in {self._folder / checkpoint}, which is missing. "
+                    "Copy a model's whole folder, or save it with combine=True"
+                )
+            self._checkpoints[checkpoint] = load_arrays(self._folder / checkpoint)
+        if name not in self._checkpoints[checkpoint]:
+            raise ValueError(f"the checkpoint {checkpoint} has no {name!r:.200}")
+        data = self._checkpoints[checkpoint][name]
+        if where in self._used:
+            self._claim(data.nbytes)
+            return data.copy()
+        self._used.add(where)
+        return data
+
+    def _claim(self, size: int) -> None:
+        self._unbacked += size
+        if self._unbacked > MOST_UNBACKED_BYTES:
+            raise ValueError(
+                f"the file claims more than {MOST_UNBACKED_BYTES >> 30} GiB of arrays that it "
+                "does not hold. Check $shape"
+            )
