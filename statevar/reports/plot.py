@@ -1,0 +1,214 @@
+"""`plot_network`: the dataflow of a model as a Graphviz graph."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import graphviz
+
+from statevar import _jax
+from statevar.reports.captions import caption
+from statevar.reports.dataflow import Dataflow, Node
+from statevar.reports.layers import Layer, Structure
+from statevar.reports.operations import Call
+from statevar.reports.tables import printable, size_text
+from statevar.reports.tracing import inspect_model
+
+_COLOURS = {
+    "input": "#8dd3c7",
+    "output": "#8dd3c7",
+    "weight": "#ffffff",
+    "conv": "#fb9a8f",
+    "dense": "#fdb462",
+    "embedding": "#fccde5",
+    "attention": "#d4a6d5",
+    "recurrent": "#ffed6f",
+    "norm": "#cfcbe8",
+    "activation": "#ffffb3",
+    "pool": "#9cc5e0",
+    "resize": "#9cc5e0",
+    "dropout": "#d9d9d9",
+    "operation": "#ccebc5",
+    "block": "#b3de69",
+    "other": "#e8e8e8",
+}
+_SHAPES = {"input": "oval", "output": "oval", "weight": "note"}
+_CLUSTER_COLOURS = ("#f6f7f9", "#eaedf2")
+_FONT = "Helvetica"
+
+
+class _Digraph(graphviz.Digraph):  # type: ignore[misc]
+    """Says how to install Graphviz, when it is needed and missing."""
+
+    def render(self, *args: Any, **kwargs: Any) -> Any:
+        with _installation_explained():
+            return super().render(*args, **kwargs)
+
+    def pipe(self, *args: Any, **kwargs: Any) -> Any:
+        with _installation_explained():
+            return super().pipe(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _installation_explained() -> Iterator[None]:
+    try:
+        yield
+    except graphviz.ExecutableNotFound as error:
+        error.args = (
+            "Rendering needs Graphviz's programs on the PATH. Install them with `apt install "
+            "graphviz`, `brew install graphviz`, `conda install graphviz` or from "
+            "https://graphviz.org/download/. The graph's .source and .save() need none.",
+        )
+        raise
+
+
+def plot_network(
+    model: Any,
+    *inputs: Any,
+    title: str = "plot",
+    save_format: str = "pdf",
+    node_attrs: Mapping[str, Any] | None = None,
+    hide_weights: bool = True,
+    depth: int | None = None,
+    method: str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> graphviz.Digraph:
+    """Draw the dataflow of a model. A notebook shows the result, and `.render()` writes a file.
+
+    Args:
+        model: As in `summary`.
+        *inputs: As in `summary`. With none, the graph is the tree of the model's layers.
+        title: The name of the graph, and of its file.
+        save_format: The format that `.render()` writes, such as `pdf`, `svg` or `png`.
+        node_attrs: Graphviz attributes for every node, which override the defaults.
+        hide_weights: Whether to leave out the variables.
+        depth: Layers nested deeper than this are drawn as part of the one around them.
+        method: As in `summary`.
+        kwargs: As in `summary`.
+    """
+    graph = _Digraph(
+        name=graphviz.escape(printable(title)),
+        filename=f"{title}.gv",
+        format=save_format,
+        graph_attr={"fontname": _FONT, "fontsize": "11", "ranksep": "0.2", "nodesep": "0.3"},
+        node_attr={"fontname": _FONT, "fontsize": "11", "color": "#555555", "penwidth": "0.8"},
+        edge_attr={"fontname": _FONT, "fontsize": "9", "color": "#555555", "arrowsize": "0.6"},
+    )
+    structure, flow = inspect_model(model, inputs, kwargs, method, depth)
+    drawing = _Drawing(graph, {key: str(value) for key, value in (node_attrs or {}).items()})
+    if flow is None:
+        drawing.add_tree(structure, depth, hide_weights)
+    else:
+        drawing.add_dataflow(flow, hide_weights)
+    return graph
+
+
+def _label(*lines: str) -> str:
+    """Lines that dot shows as they are. It would read backslashes, entities and HTML."""
+    escaped = (graphviz.escape(printable(line).replace("&", "&amp;")) for line in lines if line)
+    return graphviz.nohtml("\\n".join(escaped))
+
+
+def _type_text(aval: _jax.Aval) -> str:
+    return f"{size_text(aval.shape)} {aval.dtype}" if hasattr(aval, "shape") else str(aval)
+
+
+def _title(call: Call) -> str:
+    """The call's type, with its method and how often it runs within the call around it."""
+    method = "" if call.traced.method == "__call__" else f".{call.traced.method}"
+    repeats = call.repeats // max(call.parent.repeats, 1) if call.parent else 1
+    return call.layer.type + method + (f" x{repeats}" if repeats > 1 else "")
+
+
+class _Drawing:
+    def __init__(self, graph: graphviz.Digraph, overrides: dict[str, str]) -> None:
+        self._graph, self._overrides = graph, overrides
+        # Nodes are numbered, since names repeat and may hold what dot reads as a port.
+        self._ids: dict[int, str] = collections.defaultdict(lambda: f"n{len(self._ids)}")
+
+    def _node(self, graph: graphviz.Digraph, key: Any, kind: str, *lines: str, **own: str) -> None:
+        shape = _SHAPES.get(kind, "box")
+        attrs = {"label": _label(*lines), "shape": shape, "fillcolor": _COLOURS[kind]}
+        attrs |= {"style": "filled", "height": "0.3", "margin": "0.12,0.05"}
+        graph.node(self._ids[id(key)], _attributes=attrs | own | self._overrides)
+
+    def _edge(self, source: Any, target: Any, **attrs: str) -> None:
+        self._graph.edge(self._ids[id(source)], self._ids[id(target)], **attrs)
+
+    def add_tree(self, structure: Structure, depth: int | None, hide_weights: bool) -> None:
+        self._graph.graph_attr |= {"rankdir": "LR", "ranksep": "0.4", "nodesep": "0.1"}
+        drawn: set[int] = set()
+        for layer in structure.root.walk():
+            shown: Layer = next(x for x in layer.lineage() if depth is None or x.depth <= depth)
+            if shown is layer:
+                kind = "block" if layer.inner else "other"
+                self._node(self._graph, layer, kind, layer.path, layer.type)
+                if layer.parent is not None:
+                    self._edge(layer.parent, layer, arrowhead="none")
+            for variable in () if hide_weights else layer.variables:
+                if id(variable) not in drawn:
+                    drawn.add(id(variable))
+                    path = structure.parameters[id(variable)]
+                    self._node(self._graph, variable, "weight", path, _type_text(variable))
+                self._edge(shown, variable, style="dotted", arrowhead="none")
+
+    def add_dataflow(self, flow: Dataflow, hide_weights: bool) -> None:
+        nodes = [node for node in flow.nodes if not (hide_weights and node.role == "weight")]
+        homes = {node: _home(node) for node in nodes}
+        for node in reversed(nodes):  # a weight sits beside the first node that uses it
+            homes |= {s: homes[node] for s in node.sources if s.role == "weight" and s in homes}
+        members: dict[Call | None, list[Node | Call]] = collections.defaultdict(list)
+        for node in nodes:
+            members[homes[node]].append(node)
+        for call in flow.calls:
+            if call.parent is not None and call not in flow.layers:
+                members[call.parent if call.parent.parent else None].append(call)
+        self._fill(self._graph, None, members, flow)
+        for node in nodes:
+            for source, aval in node.sources.items():
+                if source.role != "weight":
+                    self._edge(source, node, label=_label(f"  {_type_text(aval)}  "))
+                elif not hide_weights:
+                    self._edge(source, node, style="dotted")
+            for source, aval in node.carried.items():
+                label = _label(" " + _type_text(aval), " last step")
+                self._edge(source, node, label=label, style="dashed", constraint="false")
+
+    def _fill(self, graph: Any, home: Call | None, members: Any, flow: Dataflow) -> None:
+        outputs = [m for m in members[home] if isinstance(m, Node) and m.role == "output"]
+        for member in members[home]:
+            if isinstance(member, Call):
+                with graph.subgraph(name=f"cluster_{self._ids[id(member)]}") as cluster:
+                    cluster.graph_attr = {
+                        "label": _label(member.layer.path, _title(member)),
+                        "labeljust": "r",  # edges come in on the left, beside their labels
+                        "fontcolor": "#555555",
+                        "style": "rounded,filled",
+                        "color": "#aab2bd",
+                        "fillcolor": _CLUSTER_COLOURS[len(member.lineage) % 2],
+                    }
+                    self._fill(cluster, member, members, flow)
+            elif member.role == "layer":
+                kind, lines = ("block", []) if member.call in flow.hidden else caption(member)
+                heading = f"{member.name} ({_title(member.call)})".lstrip()
+                self._node(graph, member, kind, heading, *lines)
+            elif member.role == "operation":
+                kind, lines = caption(member)
+                self._node(graph, member, kind, member.name, *lines, style="rounded,filled")
+            elif member.role == "weight":
+                self._node(
+                    graph, member, "weight", member.name, _type_text(member.aval), fontsize="9"
+                )
+            else:
+                is_one_of_many = member in outputs and len(outputs) > 1
+                number = f"[{outputs.index(member)}]" if is_one_of_many else ""
+                self._node(graph, member, member.role, member.name + number)
+
+
+def _home(node: Node) -> Call | None:
+    """The call whose cluster holds a node. The model's own call has none."""
+    call = node.call.parent if node.call and node.role == "layer" else node.call
+    return call if call and call.parent else None

@@ -1,0 +1,203 @@
+"""`stats`: a row of statistics for each variable of a live model or of a file."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from statevar import _jax
+from statevar.core.cell import Layout
+from statevar.core.convert import Placeholder, is_key
+from statevar.core.random import RandomState
+from statevar.core.variable import Parameter, TrainVar, Variable, is_abstract
+from statevar.errors import StateError, TraceError
+from statevar.graph.filters import Filter, check_filters, matches, select
+from statevar.graph.paths import Graph, natural_order
+from statevar.reports import spreadsheets
+from statevar.reports.measures import MEASURES, measure
+from statevar.reports.tables import Report, Table, natural_bytes, size_text
+from statevar.storage.sources import Entry, Source, open_source
+
+Column = Callable[[str, np.ndarray], Any]
+
+#: The columns that need no value read.
+DESCRIPTION = ("name", "kind", "size", "dtype", "rank", "count", "bytes", "bytes_natural")
+COLUMNS = (*DESCRIPTION, *MEASURES)
+
+
+@dataclasses.dataclass(repr=False)
+class Statistics(Report):
+    """What `stats` found. It prints as a table.
+
+    Attributes:
+        columns: The keys of each row, in order.
+        rows: A dict of plain Python values for each variable.
+    """
+
+    columns: tuple[str, ...]
+    rows: list[dict[str, Any]]
+
+    def to_xlsx(self, path: str | os.PathLike[str], worksheet: str = "sheet") -> None:
+        """Write a workbook with a frozen header, a filter and data bars."""
+        data = spreadsheets.workbook_bytes(self.columns, self.rows, worksheet)
+        spreadsheets.write_whole(path, data)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write UTF-8 CSV. Text that a spreadsheet would run gets a leading apostrophe."""
+        spreadsheets.write_whole(path, spreadsheets.csv_bytes(self.columns, self.rows))
+
+    def table(self) -> Table:
+        return Table.of(self.columns, self.rows)
+
+
+def stats(
+    target_or_path: Any,
+    *filters: Filter,
+    columns: Mapping[str, Column] | Sequence[str | Column] | None = None,
+) -> Statistics:
+    """Statistics of each variable. NaNs and infinities are counted, and left out of the rest.
+
+    Args:
+        target_or_path: A variable, a module or a container of them, or the path of anything that
+            `restore` reads. A run's folder means its latest step. Files are read an array at a
+            time, with no model code.
+        *filters: As in `variables`.
+        columns: A dict from a heading to `function(name, array)` adds columns. A list of standard
+            headings and such functions gives those columns alone, after `name`.
+    """
+    check_filters(filters)
+    names, functions = _chosen_columns(columns)
+    is_path = isinstance(target_or_path, str | os.PathLike)
+    items = (
+        _stored(open_source(target_or_path), filters) if is_path else _live(target_or_path, filters)
+    )
+    rows = (_row(item, names, functions) for item in items)
+    return Statistics(names, [{name: row.get(name) for name in names} for row in rows])
+
+
+class _Item(NamedTuple):
+    description: dict[str, Any]
+    #: None if there are no numbers to read.
+    read: Callable[[], np.ndarray] | None
+
+
+def _row(item: _Item, names: Sequence[str], functions: Mapping[str, Column]) -> dict[str, Any]:
+    row, name = item.description, item.description["name"]
+    wants_measures = not set(names).isdisjoint(MEASURES)
+    if item.read is None or not (wants_measures or functions):
+        return row
+    array = item.read().view()
+    array.flags.writeable = False
+    if wants_measures:
+        row |= measure(array)
+    for heading, function in functions.items():
+        try:
+            value = function(name, array)
+        except Exception as error:
+            error.add_note(f"In the column {heading!r}, for {name!r} ({array.dtype}{array.shape}).")
+            raise
+        is_array = isinstance(value, np.ndarray | np.generic | jax.Array)
+        row[heading] = value.tolist() if is_array else value
+    return row
+
+
+def _chosen_columns(columns: Any) -> tuple[tuple[str, ...], dict[str, Column]]:
+    if columns is None or isinstance(columns, Mapping):
+        chosen = [*((name, name) for name in COLUMNS), *(columns or {}).items()]
+    elif isinstance(columns, list | tuple):
+        given = ["name", *(column for column in columns if column != "name")]
+        chosen = [(getattr(column, "__name__", column), column) for column in given]
+    else:
+        raise TypeError(f"columns must be a dict of functions or a list, but got {columns!r}.")
+    names = tuple(name for name, _ in chosen)
+    for name, column in chosen:
+        if not isinstance(name, str) or not (callable(column) or column == name in COLUMNS):
+            raise ValueError(
+                f"{column!r} is no column. Give one of {', '.join(COLUMNS)}, or a dict from a "
+                "heading to a function of (name, array)."
+            )
+        if names.count(name) > 1 or (callable(column) and name in COLUMNS):
+            raise ValueError(f"The heading {name!r} is taken. Give columns={{'other': function}}.")
+    return names, {name: column for name, column in chosen if callable(column)}
+
+
+def _description(
+    name: str, kind: str | None, shape: Sequence[int], dtype: str, nbytes: int | None
+) -> dict[str, Any]:
+    natural = None if nbytes is None else natural_bytes(nbytes)
+    values = name, kind, size_text(shape), dtype, len(shape), math.prod(shape), nbytes, natural
+    return dict(zip(DESCRIPTION, values, strict=True))
+
+
+def describe_entry(entry: Entry) -> dict[str, Any]:
+    nbytes = entry.nbytes if entry.is_numeric else None
+    return _description(entry.path, entry.kind, entry.shape, entry.dtype, nbytes)
+
+
+def _live(target: Any, filters: Sequence[Filter]) -> Iterator[_Item]:
+    for path, v in select(Graph(target), filters).items():
+        description = _description(path, type(v).__name__, v.shape, str(v.dtype), v.nbytes)
+        has_numbers = not is_key(v.dtype) and not is_abstract(v)
+        yield _Item(description, functools.partial(_on_host, v) if has_numbers else None)
+
+
+def _on_host(variable: Variable) -> np.ndarray:
+    value = variable.value
+    if isinstance(value, _jax.Tracer):
+        raise TraceError(
+            f"sv.stats needs the value of {variable._cell}. Call it outside transforms."
+        )
+    if not value.is_fully_addressable and not value.is_fully_replicated:
+        raise StateError(
+            f"Parts of {variable._cell} are on other hosts. Save a checkpoint, and pass its path."
+        )
+    # JAX keeps the host copy that it makes of an array for as long as that array lives.
+    is_on_host = [device.platform for device in value.devices()] == ["cpu"]
+    return np.asarray(value if is_on_host or not value.is_fully_addressable else value.copy())
+
+
+def _stored(source: Source, filters: Sequence[Filter]) -> Iterator[_Item]:
+    for path in sorted(source.entries, key=natural_order):
+        entry = source.entries[path]
+        if all(_entry_matches(given, entry) for given in filters):
+            has_numbers = entry.is_numeric and not entry.is_key
+            read = functools.partial(source.read, path) if has_numbers else None
+            yield _Item(describe_entry(entry), read)
+
+
+def _entry_matches(given: Filter, entry: Entry) -> bool:
+    if isinstance(given, tuple):
+        return any(_entry_matches(option, entry) for option in given)
+    if isinstance(given, type):
+        if not entry.kinds and given is not Variable:
+            raise StateError(
+                f"This file does not say whether '{entry.path}' is a {given.__name__}, since "
+                "statevar did not write it. Filter by a glob on the path instead."
+            )
+        return given is Variable or given.__name__ in entry.kinds
+    if isinstance(given, str):
+        return matches(given, None, lambda: (entry.path, *entry.aliases))
+    return entry.is_numeric and matches(
+        given, _stand_in(entry), lambda: (entry.path, *entry.aliases)
+    )
+
+
+def _stand_in(entry: Entry) -> Variable:
+    """An abstract variable for predicates, of the nearest class that statevar itself defines."""
+    known = (c for c in (TrainVar, Parameter, RandomState) if c.__name__ in entry.kinds)
+    dtype = entry.data_dtype
+    if entry.is_key:
+        impls = ("threefry2x32", "rbg", "unsafe_rbg")
+        keys = (jax.eval_shape(functools.partial(jax.random.key, 0, impl=i)) for i in impls)
+        dtype = next((key.dtype for key in keys if str(key.dtype) == entry.dtype), dtype)
+    with jax.enable_x64(True):
+        value = Placeholder(jax.ShapeDtypeStruct(entry.shape, dtype))
+    value.reason = "a filter on a file sees only its path, class, shape and dtype"
+    return next(known, Variable)._from_parts(value, Layout(), None)

@@ -1,0 +1,251 @@
+"""`summary`: a row for each layer call, with its output, its parameters and what feeds it."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from statevar.core.variable import TrainVar, Variable
+from statevar.reports.dataflow import Dataflow, Node
+from statevar.reports.layers import Layer, Structure
+from statevar.reports.operations import Call
+from statevar.reports.tables import Report, Table, natural_bytes
+from statevar.reports.tracing import inspect_model
+
+_HEADER = ("Layer (type)", "Output Shape", "Param #", "Previous Layer")
+_POSITIONS = (0.38, 0.58, 0.72, 1.0)
+#: More sources than this are abbreviated in the table, if an earlier row has most of them.
+_MOST_SOURCES = 4
+
+
+@dataclasses.dataclass
+class Row:
+    """One call of a layer, or a layer that was not called.
+
+    Attributes:
+        path: The layer's path. The model itself has the empty one.
+        type: The name of its class.
+        output_shape: A shape, or a list or dict of them. None if there is no array to show.
+        params: The values in its own variables that no other row has counted.
+        previous: The layers and inputs that feed it.
+        carried: The layers that feed it from the step before, in a loop.
+        shared_params: The values in its variables that another row has counted.
+        method: The method that was called, or None.
+        call: Which call of this layer it is, from 1.
+        repeats: How often the call runs, under `scan` and `vmap`.
+        depth: How many layers it is inside.
+    """
+
+    path: str
+    type: str
+    output_shape: Any = None
+    params: int = 0
+    previous: tuple[str, ...] = ()
+    carried: tuple[str, ...] = ()
+    shared_params: int = 0
+    method: str | None = None
+    call: int = 1
+    repeats: int = 1
+    depth: int = 0
+
+
+@dataclasses.dataclass(repr=False)
+class Summary(Report):
+    """What `summary` found. It prints as a table. Tied variables count once."""
+
+    rows: list[Row]
+    total_params: int
+    trainable_params: int
+    total_bytes: int
+    trainable_bytes: int
+    #: The `Previous Layer` of each row, which tells the calls of one layer apart.
+    _sources: list[str]
+
+    @property
+    def non_trainable_params(self) -> int:
+        return self.total_params - self.trainable_params
+
+    @property
+    def non_trainable_bytes(self) -> int:
+        return self.total_bytes - self.trainable_bytes
+
+    def table(self) -> Table:
+        cells = [
+            [_title(row), _shape_text(row), _params_text(row), sources]
+            for row, sources in zip(self.rows, self._sources, strict=True)
+        ]
+        totals = [
+            ("Total", self.total_params, self.total_bytes),
+            ("Trainable", self.trainable_params, self.trainable_bytes),
+            ("Non-trainable", self.non_trainable_params, self.non_trainable_bytes),
+        ]
+        footer = [f"{what} params: {n:,} ({natural_bytes(size)})" for what, n, size in totals]
+        return Table(_HEADER, cells, (2,), footer)
+
+
+def summary(
+    model: Any,
+    *inputs: Any,
+    depth: int | None = None,
+    method: str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> Summary:
+    """A row for each layer call, and the counts of parameters. No variable changes.
+
+    Args:
+        model: A module. It may be abstract, from `eval_shape`.
+        *inputs: What to call it with. Arrays and `jax.ShapeDtypeStruct`s are traced, and anything
+            else is passed as it is. With none, the rows give the structure and the counts alone.
+        depth: Layers nested deeper than this are counted in the row of the one around them.
+        method: The method to call, in place of `__call__`.
+        kwargs: Keyword inputs.
+    """
+    structure, flow = inspect_model(model, inputs, kwargs, method, depth)
+    rows, sources = _call_rows(flow) if flow else ({}, {})
+    holdings = _holdings(structure, flow, depth)
+    for key in holdings:
+        if isinstance(key, Layer):
+            rows[key] = Row(key.path, key.type, depth=key.depth)
+    counted: dict[int, Variable] = {}
+    for key, layers in holdings.items():
+        held = {id(v): v for layer in layers for v in layer.variables}
+        rows[key].shared_params = _count(v for i, v in held.items() if i in counted)
+        rows[key].params = _count(held.values()) - rows[key].shared_params
+        counted |= held
+    # The model's own row would only repeat the last layer's, unless it has parameters to count.
+    kept = [key for key, row in rows.items() if row.depth or row.params or len(rows) == 1]
+    trainable = [v for v in counted.values() if isinstance(v, TrainVar)]
+    return Summary(
+        [rows[key] for key in kept],
+        _count(counted.values()),
+        _count(trainable),
+        sum(v.nbytes for v in counted.values()),
+        sum(v.nbytes for v in trainable),
+        [sources.get(key, "") for key in kept],
+    )
+
+
+def print_summary(
+    model: Any,
+    *inputs: Any,
+    line_length: int = 120,
+    positions: Sequence[float] | None = None,
+    depth: int | None = None,
+    method: str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> None:
+    """Print `summary`: as HTML in a notebook, and else as text. Long cells fold onto more lines.
+
+    Args:
+        model: As in `summary`.
+        *inputs: As in `summary`.
+        line_length: The width of the table.
+        positions: Where each of the four columns ends, as fractions of `line_length` or as columns.
+        depth: As in `summary`.
+        method: As in `summary`.
+        kwargs: As in `summary`.
+    """
+    widths = _widths(line_length, _POSITIONS if positions is None else positions)
+    summary(model, *inputs, depth=depth, method=method, kwargs=kwargs).table().show(widths)
+
+
+def _widths(line_length: int, positions: Sequence[float]) -> list[int]:
+    if len(positions) != len(_HEADER) or not all(isinstance(p, numbers.Real) for p in positions):
+        raise ValueError(f"positions needs four numbers, one for each column, but got {positions}.")
+    ends = [int(round(p * line_length, 6) if positions[-1] <= 1 else p) for p in positions]
+    widths = [end - start for start, end in itertools.pairwise([0, *ends])]
+    if min(widths) < 4 or ends[-1] > line_length:
+        raise ValueError(
+            f"The columns would end at {ends}. They must rise by at least 4 each, and stay within "
+            f"line_length={line_length}. Change positions or line_length."
+        )
+    return widths
+
+
+def _count(variables: Iterable[Variable]) -> int:
+    return sum(variable.size for variable in variables)
+
+
+def _holdings(
+    structure: Structure, flow: Dataflow | None, depth: int | None
+) -> dict[Call | Layer, list[Layer]]:
+    """The layers whose variables each row stands for. Of two rows, the earlier here counts them."""
+    holdings: dict[Call | Layer, list[Layer]] = {}
+    for call in sorted(flow.calls, key=lambda call: call not in flow.layers) if flow else ():
+        holdings[call] = [call.layer, *(inner.layer for inner in flow.hidden.get(call, ()))]  # type: ignore[union-attr]
+    users = collections.defaultdict(list)
+    for key, layers in holdings.items():
+        for layer in layers:
+            users[layer].append(key)
+    for layer in structure.root.walk():
+        if layer in users or (flow and not layer.variables):
+            continue
+        nearest = next((users[outer] for outer in layer.lineage() if outer in users), [])
+        owners = [call for call in nearest if flow and call in flow.layers]
+        shown = next(outer for outer in layer.lineage() if depth is None or outer.depth <= depth)
+        for key in owners or users.get(shown) or [shown]:
+            holdings.setdefault(key, []).append(layer)
+    return holdings
+
+
+def _call_rows(flow: Dataflow) -> tuple[dict[Call | Layer, Row], dict[Call | Layer, str]]:
+    rows: dict[Call | Layer, Row] = {}
+    counts: collections.Counter[Layer] = collections.Counter()
+    previous = flow.previous()
+
+    def paths(sources: Iterable[Call | Node]) -> tuple[str, ...]:
+        return tuple(s.name if isinstance(s, Node) else s.layer.path for s in sources)
+
+    for call in flow.calls:
+        layer, (now, carried) = call.layer, previous[call]
+        counts[layer] += 1
+        rows[call] = Row(
+            layer.path,
+            layer.type,
+            call.traced.output_shape,
+            previous=paths(now),
+            carried=paths(carried),
+            method=call.traced.method,
+            call=counts[layer],
+            repeats=call.repeats,
+            depth=len(call.lineage) - 1,
+        )
+
+    def label(source: Call | Node) -> str:
+        return source.name if isinstance(source, Node) else _label(rows[source])
+
+    texts: dict[Call | Layer, str] = {}
+    first_with: dict[tuple[Call | Node, ...], Call] = {}
+    for call in flow.calls:
+        now, carried = previous[call]
+        parts = list(map(label, now))
+        # A residual stream gains a source at every block, and would fill the table.
+        for n in range(len(now), _MOST_SOURCES - 1, -1) if len(now) > _MOST_SOURCES else ():
+            if earlier := first_with.get(tuple(now[:n])):
+                parts[:n] = [f"all that feeds {label(earlier)}"]
+                break
+        first_with.setdefault(tuple(now), call)
+        texts[call] = ", ".join([*parts, *(f"{label(source)} (last step)" for source in carried)])
+    return rows, texts
+
+
+def _label(row: Row) -> str:
+    return row.path + (f"#{row.call}" if row.call > 1 else "")
+
+
+def _title(row: Row) -> str:
+    kind = row.type if row.method in (None, "__call__") else f"{row.type}.{row.method}"
+    return "  " * max(row.depth - 1, 0) + f"{_label(row)} ({kind})".lstrip()
+
+
+def _shape_text(row: Row) -> str:
+    text = "-" if row.output_shape is None else str(row.output_shape)
+    return text if row.repeats == 1 else f"{text} x{row.repeats}"
+
+
+def _params_text(row: Row) -> str:
+    return f"{row.params:,}" + (" (shared)" if row.shared_params else "")

@@ -1,0 +1,109 @@
+"""Tracing a model abstractly, for its dataflow. Nothing is computed and no variable changes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from statevar.core.cell import Cell, next_serial
+from statevar.core.variable import Variable
+from statevar.graph.blueprint import is_stateful
+from statevar.reports.dataflow import Dataflow, Node
+from statevar.reports.interception import Recorder, mapped
+from statevar.reports.layers import Structure
+from statevar.reports.operations import Flattener, Value
+from statevar.transforms.capture import Staged, StagingFrame, stage, uncached
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+def inspect_model(
+    model: Any,
+    inputs: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    method: str | None,
+    depth: int | None,
+) -> tuple[Structure, Dataflow | None]:
+    """The layers of a model and, if there is anything to call it with, their dataflow."""
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise ValueError(f"depth must be None or an int from 0 up, but got {depth!r}.")
+    structure = Structure(model)
+    if not inputs and kwargs is None and method is None:
+        return structure, None
+    method = method or "__call__"
+    if not callable(getattr(model, method, None)):
+        raise TypeError(
+            f"{type(model).__name__} has no {method} to trace. Name one of its methods with "
+            "method=, or leave out the inputs for the structure alone."
+        )
+    arguments = tuple(inputs), dict(kwargs or {})
+    named = _named_inputs(*arguments)
+    arrays = [(name, leaf) for name, leaf in named if not isinstance(leaf, Variable)]
+    recorder = Recorder(structure)
+
+    def forward(*tracers: Any) -> None:
+        remaining = iter(tracers)
+        args, keywords = mapped(
+            lambda x: next(remaining) if isinstance(x, _ARRAYS) else x, arguments
+        )
+        run = functools.partial(getattr(model, method), *args, **keywords)
+        recorder.record(structure.root, method, run)
+
+    try:
+        with uncached(), recorder.active(type(module) for module, _ in structure.modules.values()):
+            staged = _stage_afresh(forward, [leaf for _, leaf in arrays])
+    except Exception as error:
+        if any(type(x) in (tuple, list) and x and {*map(type, x)} == {int} for x in inputs):
+            error.add_note("To give a shape as an input, pass jax.ShapeDtypeStruct(shape, dtype).")
+        raise
+    values = [Value(var.aval) for var in staged.jaxpr.invars]
+    given = values[len(staged.closure) :]
+    starts = {
+        v: Node("input", name, aval=v.aval) for (name, _), v in zip(arrays, given, strict=True)
+    }
+    variables_given = {id(leaf): name for name, leaf in named if isinstance(leaf, Variable)}
+    for item, value in zip(staged.closure, values, strict=False):
+        key = id(item.variable()) if isinstance(item, Cell) else None
+        for role, names in (("weight", structure.parameters), ("input", variables_given)):
+            if key in names:
+                starts[value] = Node(role, names[key], aval=value.aval)
+    flattener = Flattener(recorder.calls)
+    flattener.run(staged.jaxpr, values)
+    return structure, Dataflow(flattener.operations, starts, depth)
+
+
+def _stage_afresh(forward: Any, arrays: list[Any]) -> Staged:
+    found: list[Staged] = []
+
+    def run() -> None:
+        found.append(stage(forward, arrays, StagingFrame(commits=False))[0])
+
+    # JAX's caches go by the named axes in scope. Under a new one, no cached trace can hide a layer
+    # call, and no marked trace is ever used again.
+    jax.make_jaxpr(run, axis_env=[(f"statevar_report_{next_serial()}", 1)])()
+    return found[0]
+
+
+def _named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The arrays and variables of a call, in the order in which `mapped` visits them."""
+    named: list[tuple[str, Any]] = []
+
+    def visit(name: str, tree: Any) -> None:
+        if type(tree) is dict:
+            for key, item in tree.items():
+                visit(f"{name}[{key!r}]", item)
+            return
+        is_leaf = lambda x: type(x) is dict or is_stateful(x)  # noqa: E731
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf):
+            if type(leaf) is dict:
+                visit(name + jax.tree_util.keystr(path), leaf)
+            elif isinstance(leaf, (*_ARRAYS, Variable)):
+                named.append((name + jax.tree_util.keystr(path), leaf))
+
+    visit("input", args[0] if len(args) == 1 else args)
+    visit("input", kwargs)
+    return [("input", named[0][1])] if len(named) == 1 else named
