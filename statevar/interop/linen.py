@@ -132,7 +132,7 @@ class LinenModule(Module):
                 mutable=[name for name in trees if name != "params"],
                 method=method,
             )
-        writes = {self.rngs[name]: keys[0] for name, keys in splits.items() if name in drawn}
+        writes: dict[Variable, Any] = {self.rngs[n]: splits[n][0] for n in splits if n in drawn}
         new = {n: _absorbed(tree, trees[n], given[n], n, writes) for n, tree in changed.items()}
         grown = {name: tree for name, tree in new.items() if tree is not trees[name]}
         if grown and not may_change(self):
@@ -246,7 +246,7 @@ def _in_mode(value: Any, training: bool, done: dict[int, Any]) -> Any:
         leaves, tree = jax.tree.flatten(value)
         new = [_in_mode(x, training, done) if isinstance(x, nn.Module) else x for x in leaves]
         is_same = all(a is b for a, b in zip(new, leaves, strict=True))
-        return value if is_same else tree.unflatten(new)
+        return value if is_same else jax.tree.unflatten(tree, new)
     if id(value) not in done:
         fields = {name: _in_mode(getattr(value, name), training, done) for name in _fields(value)}
         fields |= {flag: _FLAGS[flag] == training for flag in _flag_fields(value)}

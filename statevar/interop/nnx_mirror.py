@@ -110,10 +110,10 @@ def _has_own_modes(cls: Any) -> bool:
 
 @functools.cache
 def _mirror_class(nnx_type: type) -> Any:
-    members = {"nnx_type": nnx_type, "__doc__": nnx_type.__doc__, "__module__": __name__}
+    members: dict[str, Any] = {"nnx_type": nnx_type, "__doc__": nnx_type.__doc__}
     for name in dir(nnx_type):
         is_special = name.startswith(("__", "_pytree", "_graph_node", "_object__", "_abc"))
-        if (is_special and name not in _FORWARDED) or hasattr(Module, name) and not is_special:
+        if name not in _FORWARDED and (is_special or name in vars(Module)):
             continue
         member = inspect.getattr_static(nnx_type, name)
         if isinstance(member, property | functools.cached_property):
@@ -328,7 +328,7 @@ def _refuse_hidden_state(value: Any, path: str) -> None:
         held = [value.func, value.args, value.keywords]
     elif isinstance(value, types.FunctionType):
         held = [inspect.getclosurevars(value).nonlocals, value.__defaults__]
-    state = nnx.Module | nnx.Variable | nnx.Rngs | nnx.RngStream
+    state = nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream
     for leaf in jax.tree.leaves(held, is_leaf=lambda x: isinstance(x, state)):
         if isinstance(getattr(leaf, "__self__", None), state) or isinstance(leaf, state):
             raise StateError(
