@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -60,11 +61,9 @@ class Pack:
         self.intact = True
 
     @staticmethod
-    def of(cells: Sequence[Cell], members: tuple[Any, ...]) -> Pack:
-        first = cells[0].value
-        if isinstance(first, Row) and first.pack.intact and first.pack.members == members:
-            return first.pack
-        return Pack(cells)
+    def holding(cell: Cell) -> Pack | None:
+        value = cell.value
+        return value.pack if isinstance(value, Row) and value.pack.intact else None
 
     def rows(self) -> Sequence[jax.Array]:
         source, rows = self._rows
@@ -91,6 +90,24 @@ class Row(Holder):
 
     def release(self) -> None:
         self.pack.intact = False
+
+
+class Mirror:
+    """A stack of values for a reader that was compiled for a pack which has since come apart."""
+
+    __slots__ = ("_cells", "_rows", "_stacked")
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self._cells = cells
+        self._rows: list[Any] = [None]
+        self._stacked: Any = None
+
+    @property
+    def array(self) -> jax.Array:
+        rows = [*map(plain_array, self._cells)]
+        if not all(map(operator.is_, rows, self._rows)):
+            self._rows, self._stacked = rows, _stack(*rows)
+        return self._stacked
 
 
 def plain_array(cell: Cell) -> jax.Array:

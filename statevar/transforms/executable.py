@@ -31,7 +31,8 @@ class Port(NamedTuple):
 
     form: Literal["plain", "owned", "key", "pack"]
     #: The positions of its variables among the jaxpr's inputs, or () if it is only written.
-    inputs: tuple[int, ...]
+    #: A pack that is only read has None for the rows that are not needed.
+    inputs: tuple[int | None, ...]
     #: The same among the jaxpr's outputs, or () if it is only read.
     outputs: tuple[int, ...]
     dtype: Any
@@ -127,11 +128,12 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
     def step(*arrays: Any) -> tuple[Any, ...]:
         if not permission.to_trace:
             raise StaleConfig
-        closure = dict(zip(signature.constant_inputs, arrays[len(read) :], strict=False))
+        closure: dict[int | None, Any] = {None: None}
+        closure.update(zip(signature.constant_inputs, arrays[len(read) :], strict=False))
         for port, array in zip(read, arrays, strict=False):
             closure.update(zip(port.inputs, _unloaded(port, array), strict=True))
         results = _jax.eval_jaxpr(
-            jaxpr, *(closure[i] for i in range(len(closure))), *arrays[fixed:]
+            jaxpr, *(closure[i] for i in range(len(closure) - 1)), *arrays[fixed:]
         )
         state = [_loaded(port, [results[i] for i in port.outputs]) for port in written]
         return *state, *results[sum(len(port.outputs) for port in written) :]

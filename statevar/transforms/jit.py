@@ -55,7 +55,7 @@ class Jitted(Transformed, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            key, arrays = self._signature(args, kwargs, [])
+            key, arrays = self._signature(args, kwargs, []) if args or kwargs else ((), ())
             if _open_frame() is None and current_trace() is EAGER:
                 traces = self._traces.get(key)
                 if traces:
@@ -74,7 +74,7 @@ class Jitted(Transformed, Generic[P, R]):
 
     def _signature(self, args: Any, kwargs: Any, held: list[Any]) -> tuple[Hashable, list[Any]]:
         """The cache key and the arrays of a call. Most calls need no pytree flattened."""
-        if not kwargs and not self._has_static:
+        if not kwargs and not (self._has_static and args):
             key, arrays = [], []
             for arg in args:
                 kind = type(arg)

@@ -9,14 +9,16 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from itertools import chain, starmap
+from types import SimpleNamespace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from statevar.core.cell import Cell, Holder, buffer_lock, epochs
 from statevar.core.convert import Placeholder
-from statevar.transforms.buffers import KeyData, Owned, Pack, Row, plain_array, private_copy
+from statevar.transforms.buffers import KeyData, Mirror, Owned, Pack, Row, plain_array, private_copy
 from statevar.transforms.capture import Staged, commit
 from statevar.transforms.executable import (
     Port,
@@ -45,26 +47,62 @@ class Program:
         ports = choose_ports(states, may_tune and settings.donation, may_pack)
         self._ports = [(port, [cells[i] for i in members]) for port, members in ports]
         self._members = [tuple(map(weakref.ref, group)) for _, group in self._ports]
+        # How state rounds must not depend on what ran before, so only evaluation adapts to that.
+        if may_pack and not any(jnp.issubdtype(a.dtype, jnp.inexact) for a in staged.write_avals):
+            self._read_through_packs()
         self._donates = any(port.form == "owned" for port, _ in ports)
         constants = {i: c for i, c in enumerate(staged.closure) if not isinstance(c, Cell)}
         self._constants = [_on_device(constant) for constant in constants.values()]
         self.executable = shared_executable(
             staged.jaxpr,
-            Signature(tuple(port for port, _ in ports), tuple(constants), **signature),
+            Signature(tuple(port for port, _ in self._ports), tuple(constants), **signature),
             name,
             fingerprint.key and (fingerprint.key, config),
         )
         #: Whether a run is known to leave every variable's type and sharding as they were.
         self._settled = False
+        #: Whether an interrupt before the results are stored would leave nothing amiss.
+        self._is_harmless = False
         self._bound_at: int | None = None
+        #: The cell, if the program does nothing but update one. Overhead counts most there.
+        self._lone: Cell | None = None
         # Arrays are fetched from and stored to `getattr(holder, name)`.
         self._sources: tuple[list[Any], list[str]] = [], []
         self._sinks: tuple[list[Any], list[str]] = [], []
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
-        if self._settled and not self._donates:
+    def _read_through_packs(self) -> None:
+        """Take the variables that another step keeps packed as those packs."""
+        ports, members, readers = [], [], {}
+        for (port, cells), refs in zip(self._ports, self._members, strict=True):
+            pack = None if port.outputs else Pack.holding(cells[0])
+            if pack is None:
+                ports.append((port, cells))
+                members.append(refs)
+            else:
+                readers.setdefault(pack, {})[cells[0].value.position] = port.inputs[0], cells[0]
+        for pack, rows in readers.items():
+            unread = None, next(iter(rows.values()))[1]
+            inputs, cells = zip(
+                *(rows.get(i, unread) for i in range(len(pack.members))), strict=True
+            )
+            ports.append((Port("pack", inputs, (), pack.array.dtype, None), list(cells)))
+            members.append(pack.members)
+        self._ports, self._members = ports, members
+
+    def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        if self._is_harmless:
             with buffer_lock:
-                return self._dispatch(arguments)
+                if self._bound_at != epochs.holders:
+                    self._bind()
+                lone = self._lone
+                if lone is not None:
+                    results = self.executable(lone.value, *arguments)
+                    lone.value = results[0]
+                    return results[1:]
+                results = self.executable(*map(getattr, *self._sources), *arguments)
+                # Python handles signals between bytecodes, so never among these stores.
+                _exhaust(map(setattr, *self._sinks, results))
+                return results[len(self._sinks[0]) :]
         if self._has_callbacks:
             return self._run_with_callbacks(arguments)
         with _interrupts_deferred(), buffer_lock:
@@ -77,11 +115,12 @@ class Program:
                 raise
             if not self._settled:
                 self._settled = self._adopt_types()
+                self._is_harmless = self._settled and not self._donates
             return results
 
-    def run_first(self, arguments: Sequence[Any]) -> list[Any]:
+    def run_first(self, arguments: Sequence[Any]) -> Sequence[Any]:
         """Run, letting JAX trace. The caller has checked that JAX's configuration is ours."""
-        self._settled = False
+        self._settled = self._is_harmless = False
         with _tracing_permitted():
             return self.run(arguments)
 
@@ -92,10 +131,10 @@ class Program:
     def _dispatch(self, arguments: Sequence[Any]) -> list[Any]:
         if self._bound_at != epochs.holders:
             self._bind()
-        inputs = [*map(getattr, *self._sources), *self._constants, *arguments]
+        inputs = [*map(getattr, *self._sources), *arguments]
         results = chain.from_iterable(starmap(self.executable, (inputs,)))
-        # The call and all the stores happen within this one C call, and Python only handles
-        # signals between bytecodes. So an interrupt finds every variable at the same step.
+        # One C call runs the step and stores its results, so that a signal handler which saves a
+        # checkpoint cannot come between them and meet donated arrays.
         _exhaust(map(setattr, *self._sinks, results))
         return [*results]
 
@@ -112,6 +151,9 @@ class Program:
         sinks = [
             place for place, (port, _) in zip(places, self._ports, strict=True) if port.outputs
         ]
+        sources += [(SimpleNamespace(array=constant), "array") for constant in self._constants]
+        is_lone = len(sinks) == 1 and sources == sinks and sinks[0][1] == "value"
+        self._lone = sinks[0][0] if is_lone else None
         self._sources = [holder for holder, _ in sources], [name for _, name in sources]
         self._sinks = [holder for holder, _ in sinks], [name for _, name in sinks]
         # A written cell that had no value is about to change its form without a new epoch.
@@ -172,7 +214,8 @@ class Program:
 def _states(staged: Staged) -> tuple[list[Cell], list[State]]:
     inputs = {item: i for i, item in enumerate(staged.closure) if isinstance(item, Cell)}
     outputs = {cell: i for i, cell in enumerate(staged.writes)}
-    cells, states = list(inputs | outputs), []
+    # In order of birth, so that steps which share variables also share their packs.
+    cells, states = sorted(inputs | outputs, key=lambda cell: cell.born), []
     for cell in cells:
         new = staged.write_avals[outputs[cell]] if cell in outputs else cell.aval
         keeps_type = (new.shape, new.dtype) == (cell.aval.shape, cell.aval.dtype)
@@ -185,7 +228,10 @@ def _states(staged: Staged) -> tuple[list[Cell], list[State]]:
 
 def _place(port: Port, cells: list[Cell], members: tuple[Any, ...]) -> tuple[Any, str]:
     if port.form == "pack":
-        return Pack.of(cells, members), "array"
+        pack = Pack.holding(cells[0])
+        if pack is not None and pack.members == members:
+            return pack, "array"
+        return (Pack(cells) if port.outputs else Mirror(cells)), "array"
     (cell,) = cells
     value = cell.value
     if isinstance(value, Placeholder) and not port.inputs and port.form != "key":

@@ -1,0 +1,26 @@
+"""Interleaved timing, so that every contender meets the same machine."""
+
+import statistics
+import time
+
+
+def per_call(contenders, seconds=0.04, rounds=15):
+    """The median seconds per call of each `name: (call, wait)`, where `wait` drains the device."""
+
+    def batch(name, calls):
+        call, wait = contenders[name]
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    calls = {}
+    for name in contenders:
+        batch(name, 3)
+        calls[name] = max(1, round(seconds / batch(name, 5)))
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in contenders:
+            times[name].append(batch(name, calls[name]))
+    return {name: statistics.median(samples) for name, samples in times.items()}
