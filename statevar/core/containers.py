@@ -11,6 +11,7 @@ import jax
 from statevar.core.access import all_or_nothing
 from statevar.core.frames import innermost
 from statevar.core.variable import Variable
+from statevar.core.view import VariableView
 from statevar.core.watch import (
     MEMBERS,
     Life,
@@ -52,7 +53,7 @@ def _admitted(container: Any, key: Any, item: Any) -> Variable:
             f"A {type(container).__name__} holds variables only, but got {type(item).__name__}. "
             "Wrap the value in sv.Variable, or use a plain list or dict."
         )
-    if item._cell.variable() is item:
+    if not isinstance(item, VariableView):
         link(item._cell, container, str(key))
     return item
 
@@ -174,6 +175,7 @@ class VarDict(dict[Any, Variable]):
     def update(self, /, *sources: Any, **variables: Any) -> Self:  # type: ignore[override]
         """Set keys from mappings, one pair, iterables of pairs and keywords; return the dict."""
         given: dict[Any, Any] = {}
+        source: Any
         for source in (*sources, variables):
             is_pair = isinstance(source, tuple) and len(source) == 2
             given.update([source] if is_pair and isinstance(source[1], Variable) else source)

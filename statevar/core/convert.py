@@ -12,7 +12,7 @@ from statevar import _jax
 from statevar.core.cell import Cell, Holder
 from statevar.errors import DTypeError, ShapeError, StateError
 
-_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 
 
 class Placeholder(Holder):
@@ -56,7 +56,7 @@ def is_numeric(value: Any) -> bool:
 
 
 def is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def type_name(aval: _jax.Aval) -> str:

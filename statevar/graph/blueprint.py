@@ -81,7 +81,8 @@ def take_apart(result: Any, since: int) -> tuple[list[Any], Blueprint, list[Any]
     if all(map(is_numeric, leaves)):
         return leaves, Blueprint(tree, None, list(range(len(leaves)))), []
     planner = _Planner(since)
-    steps, owners = [], []
+    steps: list[Step] = []
+    owners: list[int] = []
     for i, leaf in enumerate(leaves):
         if not is_stateful(leaf) and not is_numeric(leaf):
             raise TypeError(
@@ -126,7 +127,8 @@ class _Planner:
 
     def _mutable(self, obj: Any) -> Step:
         """An object that is made blank and then filled, so that sharing and cycles survive."""
-        key, parts = id(obj), []
+        key = id(obj)
+        parts: list[Step] = []
 
         def step(build: _Build) -> Any:
             if key not in build.made:
@@ -169,6 +171,8 @@ class _Planner:
 
     def _immutable(self, obj: Any) -> Step:
         make: Any
+        arguments: tuple[Any, ...]
+        tree: Any
         if type(obj) is tuple:
             steps = [self.plan(item) for item in obj]
             return lambda build: tuple(step(build) for step in steps)

@@ -6,7 +6,7 @@ import importlib
 import reprlib
 import types
 from collections.abc import Iterator
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -15,6 +15,7 @@ from statevar.core.attributes import attributes, set_attributes
 from statevar.core.containers import VarDict, VarList
 from statevar.core.frames import innermost
 from statevar.core.variable import Variable
+from statevar.core.view import VariableView
 from statevar.core.watch import (
     MEMBERS,
     Life,
@@ -91,8 +92,8 @@ class Module:
             raise changed_in_trace(f"{type(self).__name__}.{name}")
 
     # Set apart so that type checkers go on checking the attributes of subclasses.
-    vars().update(__getattribute__=_read_attribute, __setattr__=_write_attribute)
-    del _read_attribute, _write_attribute
+    if not TYPE_CHECKING:
+        __getattribute__, __setattr__ = _read_attribute, _write_attribute
 
     def __delattr__(self, name: str) -> None:
         if not may_change(self):
@@ -187,7 +188,7 @@ def _link_members(module: Module, name: str, value: Any) -> None:
         return
     for path, member in _contents(value, name):
         if isinstance(member, Variable):
-            if member._cell.variable() is member:
+            if not isinstance(member, VariableView):
                 link(member._cell, module, path)
         elif not isinstance(member, Module) or member._life.born > module._life.born:
             link(member._life, module, path)  # an older module is usually a parent

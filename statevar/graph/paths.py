@@ -101,7 +101,7 @@ class Graph:
                 "A target is a variable, a module, or a list, tuple or dict of them, but got "
                 f"{type(target).__name__}. Derive your class from sv.Module, or pass its variables."
             )
-        self._target = target
+        self._target: Any = target
         self._edges: dict[int, dict[str, Any]] = {}
         found: list[tuple[str, Any]] = []
         level = {id(target): ("", target)}
@@ -139,7 +139,7 @@ class Graph:
     def _aliases(self) -> dict[int, list[str]]:
         aliases = {id(v): [path] for path, v in self.variables.items()}
         visits: collections.Counter[int] = collections.Counter()
-        pending = collections.deque([("", (id(self._target),))])
+        pending: collections.deque[Any] = collections.deque([("", (id(self._target),))])
         while pending:
             path, trail = pending.popleft()
             for label, child in self._edges[trail[-1]].items():

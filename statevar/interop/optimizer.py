@@ -39,6 +39,8 @@ class Optimizer(Module):
 
     _unwalked = frozenset({"target", "factory", "settings", "_tx", "_params", "_slots", "_tree"})
 
+    _tree: Any
+
     def __init__(self, target: Any, tx: Any, /, **settings: Any) -> None:
         is_ready = hasattr(tx, "init") and hasattr(tx, "update")
         if not is_ready and not callable(tx):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,7 @@ class Split:
     """A pytree as its arrays, and a way to put others in their places."""
 
     __slots__ = ("arrays", "leaves", "places", "tree")
+    tree: Any
 
     def __init__(self, value: Any) -> None:
         self.leaves, self.tree = jax.tree_util.tree_flatten(value, is_stateful)
@@ -55,7 +56,7 @@ class Split:
             leaves[place] = array
         return self.tree.unflatten(leaves)
 
-    def key(self, held: list[Any]) -> Hashable:
+    def key(self, held: list[Any]) -> Any:
         """Equal for calls that may share a trace. Objects named by id are added to `held`."""
         return self.tree, *[_leaf_key(leaf, held) for leaf in self.leaves]
 
@@ -83,7 +84,7 @@ def spread(prefix: Any, tree: Any, name: str) -> list[Any]:
     return entries
 
 
-def _leaf_key(leaf: Any, held: list[Any]) -> Hashable:
+def _leaf_key(leaf: Any, held: list[Any]) -> Any:
     if isinstance(leaf, STATEFUL):
         held.append(leaf)
         return id(leaf)
@@ -96,10 +97,10 @@ def _leaf_key(leaf: Any, held: list[Any]) -> Hashable:
     return getattr(leaf, "aval", None) or type(leaf)
 
 
-def _static_key(value: Any, held: list[Any]) -> Hashable:
+def _static_key(value: Any, held: list[Any]) -> Any:
     if isinstance(value, tuple):
         return type(value), *[_static_key(item, held) for item in value]
-    if is_stateful(value) or type(value).__eq__ is object.__eq__:
+    if is_stateful(value) or type(value).__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
         return snapshot(value, held)
     own: list[Any] = []
     seen = snapshot(value, own)

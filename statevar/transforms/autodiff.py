@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,7 @@ from statevar.graph.blueprint import is_stateful, take_apart
 from statevar.transforms.arguments import as_tuple
 from statevar.transforms.capture import TraceFrame, commit
 from statevar.transforms.selection import Selection, leaves_of, map_leaves
-from statevar.transforms.wrapper import NO_FUNCTION, api_boundary, transformed
-
-P = ParamSpec("P")
+from statevar.transforms.wrapper import api_boundary, keeps_parameters, transformed
 
 Argnums = int | Sequence[int] | None
 
@@ -32,6 +30,7 @@ class _Run:
         self.selection = Selection(tree)
         self.frame = TraceFrame()
         self.written: list[Cell] = []
+        self._aux_tree: Any = None
 
     def _pure(self, primals: Sequence[Any]) -> Any:
         with self.frame as frame:
@@ -155,7 +154,7 @@ def _of_sum(call: _Call, options: dict[str, Any]) -> Any:
 
 def _jacobian(of_jax: Any, order: int) -> Callable[[_Call, dict[str, Any]], Any]:
     def compute(call: _Call, options: dict[str, Any]) -> Any:
-        trees = []
+        trees: list[Any] = []
 
         def differentiate(f: Any, primals: list[Any]) -> Any:
             def flat(primals: Any) -> Any:
@@ -182,15 +181,16 @@ def _derivative(transform: Any, compute: Any, fun: Any, **options: Any) -> Any:
     return transformed(transform, fun, run, **options)
 
 
+@keeps_parameters
 def grad(
-    fun: Callable[P, Any] = NO_FUNCTION,
+    fun: Any = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
     wrt: Any = None,
-) -> Callable[P, Any]:
+) -> Any:
     """The gradient of a scalar function. Its writes to variables happen once.
 
     Args:
@@ -207,65 +207,70 @@ def grad(
     return _derivative(grad, _grad, **locals())
 
 
+@keeps_parameters
 def value_and_grad(
-    fun: Callable[P, Any] = NO_FUNCTION,
+    fun: Any = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
     wrt: Any = None,
-) -> Callable[P, Any]:
+) -> Any:
     """As `grad`, giving `(value, grads)`, or `((value, aux), grads)` with `has_aux`."""
     return _derivative(value_and_grad, _both, **locals())
 
 
+@keeps_parameters
 def vector_grad(
-    fun: Callable[P, Any] = NO_FUNCTION,
+    fun: Any = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
     wrt: Any = None,
-) -> Callable[P, Any]:
+) -> Any:
     """As `grad`, for the sum of all the function's outputs."""
     return _derivative(vector_grad, _of_sum, **locals())
 
 
+@keeps_parameters
 def jacrev(
-    fun: Callable[P, Any] = NO_FUNCTION,
+    fun: Any = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
     wrt: Any = None,
-) -> Callable[P, Any]:
+) -> Any:
     """The Jacobian by reverse mode: for each output, a result in the structure of `grad`'s."""
     return _derivative(jacrev, _jacobian(jax.jacrev, 1), **locals())
 
 
+@keeps_parameters
 def jacfwd(
-    fun: Callable[P, Any] = NO_FUNCTION,
+    fun: Any = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
     wrt: Any = None,
-) -> Callable[P, Any]:
+) -> Any:
     """The Jacobian by forward mode: for each output, a result in the structure of `grad`'s."""
     return _derivative(jacfwd, _jacobian(jax.jacfwd, 1), **locals())
 
 
+@keeps_parameters
 def hessian(
-    fun: Callable[P, Any] = NO_FUNCTION,
+    fun: Any = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
     wrt: Any = None,
-) -> Callable[P, Any]:
+) -> Any:
     """The Hessian: the structure of `grad`'s result, with that structure again at each entry."""
     return _derivative(hessian, _jacobian(jax.hessian, 2), **locals())
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,12 @@ from statevar.graph.blueprint import is_stateful, take_apart
 from statevar.transforms.arguments import Split, mark_static, spread
 from statevar.transforms.capture import TraceFrame, commit, read_all
 from statevar.transforms.lanes import checked_axis, common_length, splittable_cells, values_of_outer
-from statevar.transforms.wrapper import NO_FUNCTION, is_method, transformed
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from statevar.transforms.wrapper import is_method, keeps_signature, transformed
 
 
+@keeps_signature
 def vmap(
-    fun: Callable[P, R] = NO_FUNCTION,
+    fun: Any = None,
     in_axes: Any = 0,
     out_axes: Any = 0,
     axis_name: Hashable | None = None,
@@ -34,7 +32,7 @@ def vmap(
     spmd_axis_name: Any = None,
     *,
     mapped: Any = None,
-) -> Callable[P, R]:
+) -> Any:
     """Vectorise a function that reads and writes variables.
 
     Variables that are not mapped are shared, and a write to one must be the same in all lanes. An
@@ -119,7 +117,7 @@ def _lane_indices(length: int, arrays: list[Any], axes: list[int | None]) -> Any
         if axis is not None and isinstance(array, jax.Array):
             sharding = array.aval.sharding
             if sharding.spec[axis] is not None:
-                on_mesh = sharding if isinstance(array, _jax.Tracer) else array.sharding
+                on_mesh: Any = sharding if isinstance(array, _jax.Tracer) else array.sharding
                 spec = on_mesh.update(spec=jax.P(sharding.spec[axis]))
                 return jax.sharding.reshard(jnp.arange(length, dtype=np.uint32), spec)
     return np.arange(length, dtype=np.uint32)

@@ -46,7 +46,8 @@ class Carry:
 
     def arrays_of(self, returned: Any) -> list[Any]:
         """The arrays of a carry that the body returned, once its structure is checked."""
-        leaves, tree = jax.tree.flatten(returned, is_leaf=is_stateful)
+        returned = Split(returned)
+        leaves, tree = returned.leaves, returned.tree
         if tree != self.split.tree:
             raise TypeError(
                 f"The loop's body must return a carry of the structure it got, {self.split.tree}, "
@@ -92,7 +93,7 @@ class Carry:
             elif not _jax.varying_axes(new) <= _jax.varying_axes(old):
                 self.arrays[i], widened = with_type_of(array, new), True
         for cell, new in zip(staged.writes, staged.write_avals, strict=True):
-            old = self._widened.get(cell, access.typed(cell).aval)
+            old = self._widened.get(cell) or access.typed(cell).aval
             old = _jax.row_aval(old) if cell in self._sliced else old
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 raise ShapeError(

@@ -139,7 +139,9 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
         return *state, *results[sum(len(port.outputs) for port in written) :]
 
     step.__name__ = step.__qualname__ = name
-    options = {key: dict(v) if key == "compiler_options" else v for key, v in signature.jit_options}
+    options: dict[str, Any] = {
+        key: dict(v) if key == "compiler_options" else v for key, v in signature.jit_options
+    }
     if any(sharding is not None for sharding in signature.in_shardings):
         options["in_shardings"] = (None,) * fixed + signature.in_shardings
     out_shardings = (*(port.sharding for port in written), *signature.out_shardings)

@@ -34,15 +34,15 @@ class Fingerprint:
             self._known[id(closed)] = self._bodies.setdefault(body, len(self._bodies))
         return self._known[id(closed)]
 
-    def _describe(self, jaxpr: _jax.Jaxpr) -> Hashable:
+    def _describe(self, jaxpr: _jax.Jaxpr) -> Any:
         numbers: dict[Any, int] = {}
 
-        def define(variables: Any) -> Hashable:
+        def define(variables: Any) -> Any:
             for var in variables:
                 numbers[var] = len(numbers)
             return tuple(var.aval for var in variables)
 
-        def use(atoms: Any) -> Hashable:
+        def use(atoms: Any) -> Any:
             return tuple(
                 (a.aval, self._value(a.val)) if isinstance(a, _jax.Literal) else numbers[a]
                 for a in atoms
@@ -59,7 +59,7 @@ class Fingerprint:
             )
         return *parts, use(jaxpr.outvars)
 
-    def _value(self, value: Any) -> Hashable:
+    def _value(self, value: Any) -> Any:
         if _jax.is_jaxpr(value):
             return "jaxpr", self._jaxpr(value)
         if isinstance(value, tuple | list):

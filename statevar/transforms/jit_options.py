@@ -19,7 +19,8 @@ def positions_and_names(
     if not positions and not names:
         return frozenset(), frozenset()
     # JAX's own checks, for names and positions that the function does not have.
-    jax.jit(fn, **{f"{kind}_argnums": tuple(positions), f"{kind}_argnames": tuple(names)})
+    given: dict[str, Any] = {f"{kind}_argnums": tuple(positions), f"{kind}_argnames": tuple(names)}
+    jax.jit(fn, **given)
     known = parameter_names(fn)
     names |= {known[i] for i in positions if 0 <= i < len(known)}
     return frozenset(positions | {known.index(n) for n in names if n in known}), frozenset(names)
@@ -56,7 +57,9 @@ def as_placed(array: Any, sharding: Any) -> Any:
 
 
 def passed_on(options: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    passed = {key: options[key] for key in ("keep_unused", "inline") if key in options}
+    passed: dict[str, Any] = {
+        key: options[key] for key in ("keep_unused", "inline") if key in options
+    }
     if options.get("compiler_options"):
         passed["compiler_options"] = tuple(options["compiler_options"].items())
     return tuple(passed.items())

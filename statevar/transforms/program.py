@@ -72,7 +72,8 @@ class Program:
 
     def _read_through_packs(self) -> None:
         """Take the variables that another step keeps packed as those packs."""
-        ports, members, readers = [], [], {}
+        ports, members = [], []
+        readers: dict[Pack, dict[int, Any]] = {}
         for (port, cells), refs in zip(self._ports, self._members, strict=True):
             pack = None if port.outputs else Pack.holding(cells[0])
             if pack is None:
@@ -82,10 +83,10 @@ class Program:
                 readers.setdefault(pack, {})[cells[0].value.position] = port.inputs[0], cells[0]
         for pack, rows in readers.items():
             unread = None, next(iter(rows.values()))[1]
-            inputs, cells = zip(
+            inputs, sources = zip(
                 *(rows.get(i, unread) for i in range(len(pack.members))), strict=True
             )
-            ports.append((Port("pack", inputs, (), pack.array.dtype, None), list(cells)))
+            ports.append((Port("pack", inputs, (), pack.array.dtype, None), list(sources)))
             members.append(pack.members)
         self._ports, self._members = ports, members
 

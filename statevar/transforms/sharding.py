@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,10 +23,13 @@ from statevar.transforms.arguments import Split, mark_static, spread
 from statevar.transforms.capture import StagingFrame, commit, stage
 from statevar.transforms.jit import Jitted
 from statevar.transforms.lanes import values_of_outer
-from statevar.transforms.wrapper import NO_FUNCTION, api_boundary, is_method, transformed
+from statevar.transforms.wrapper import (
+    api_boundary,
+    is_method,
+    keeps_signature,
+    transformed,
+)
 
-P = ParamSpec("P")
-R = TypeVar("R")
 T = TypeVar("T")
 
 
@@ -105,9 +108,8 @@ def _moved(cell: Cell, sharding: Any) -> Any:
     return placed(access.read(cell), sharding)
 
 
-def shard_map(
-    f: Callable[P, R] = NO_FUNCTION, *, mesh: Any, in_specs: Any, out_specs: Any
-) -> Callable[P, R]:
+@keeps_signature
+def shard_map(f: Any = None, *, mesh: Any, in_specs: Any, out_specs: Any) -> Any:
     """As `jax.shard_map`. Variables enter as they are sharded, so their specs are not given.
 
     A write to a variable must be the same on the devices that it is replicated over. A replicated

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -28,13 +27,13 @@ def observed(owner: Any, what: str) -> Any:
     return own_attributes(owner) if what == MEMBERS else attribute(owner, what)
 
 
-def record(owner: Any, what: str, held: list[Any]) -> Hashable:
+def record(owner: Any, what: str, held: list[Any]) -> Any:
     if what == MEMBERS and isinstance(owner, Module):
         return _members(observed(owner, what), held, ())
     return snapshot(observed(owner, what), held)
 
 
-def snapshot(value: Any, held: list[Any], trail: tuple[int, ...] = ()) -> Hashable:
+def snapshot(value: Any, held: list[Any], trail: tuple[int, ...] = ()) -> Any:
     """Equal for values that trace alike. Objects named by their id are added to `held`."""
     kind = type(value)
     if kind in _BY_VALUE or isinstance(value, enum.Enum | np.dtype):
@@ -56,7 +55,7 @@ def snapshot(value: Any, held: list[Any], trail: tuple[int, ...] = ()) -> Hashab
     return id(value)
 
 
-def _members(value: Any, held: list[Any], trail: tuple[int, ...]) -> Hashable:
+def _members(value: Any, held: list[Any], trail: tuple[int, ...]) -> Any:
     """As `snapshot`, for where variables and modules are; None if there are none."""
     if isinstance(value, STATEFUL):
         return snapshot(value, held)
@@ -78,7 +77,7 @@ def plain_containers(owner: Any, what: str) -> list[tuple[tuple[Any, ...], Any]]
     state = observed(owner, what)
     roots = state.items() if what == MEMBERS else [(what, state)]
     found, seen = [], set()
-    pending = [((name,), value) for name, value in roots]
+    pending: list[Any] = [((name,), value) for name, value in roots]
     for keys, value in pending:
         is_container = isinstance(value, (*PLAIN, tuple)) and not isinstance(value, STATEFUL)
         if not is_container or id(value) in seen:

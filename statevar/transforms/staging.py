@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -14,9 +14,14 @@ from statevar.core.access import all_or_nothing
 from statevar.transforms.arguments import Split, as_tuple, mark_static
 from statevar.transforms.capture import Staged, StagingFrame, commit, stage
 from statevar.transforms.jit import Jitted
-from statevar.transforms.wrapper import NO_FUNCTION, api_boundary, is_method, transformed
+from statevar.transforms.wrapper import (
+    api_boundary,
+    is_method,
+    keeps_parameters,
+    keeps_signature,
+    transformed,
+)
 
-P = ParamSpec("P")
 R = TypeVar("R")
 
 
@@ -35,13 +40,14 @@ def _stage_call(
     return staged, split.arrays, outer
 
 
+@keeps_signature
 def remat(
-    fun: Callable[P, R] = NO_FUNCTION,
+    fun: Any = None,
     *,
     prevent_cse: bool = True,
     policy: Callable[..., bool] | None = None,
     static_argnums: int | Sequence[int] = (),
-) -> Callable[P, R]:
+) -> Any:
     """As `jax.checkpoint`. The backward pass computes the function again, but not its writes."""
     options = {name: value for name, value in locals().items() if name != "fun"}
 
@@ -83,12 +89,13 @@ def _struct(aval: _jax.Aval) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
+@keeps_parameters
 def make_jaxpr(
-    fun: Callable[P, Any] = NO_FUNCTION,
+    fun: Any = None,
     static_argnums: int | Sequence[int] = (),
     axis_env: Sequence[tuple[Any, int]] | None = None,
     return_shape: bool = False,
-) -> Callable[P, Any]:
+) -> Any:
     """As `jax.make_jaxpr`. No variable changes.
 
     The jaxpr takes the variables that are read and then the array arguments. It gives the
@@ -97,7 +104,7 @@ def make_jaxpr(
     options = {name: value for name, value in locals().items() if name != "fun"}
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        found = []
+        found: list[Any] = []
 
         def stage_with_axes() -> None:
             found.extend(_stage_call(fun, args, kwargs, static_argnums, commits=False))

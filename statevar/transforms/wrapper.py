@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 import jax
 
@@ -15,10 +15,35 @@ from statevar import _jax
 P = ParamSpec("P")
 R = TypeVar("R")
 
-#: The default for a transform's function, which makes the call give a decorator.
-NO_FUNCTION: Any = None
-
 Recipe = tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]
+
+
+class Transform(Protocol):
+    """How type checkers see a transform that keeps the signature, with or without options."""
+
+    @overload
+    def __call__(self, fun: Callable[P, R], /, *args: Any, **options: Any) -> Callable[P, R]: ...
+    @overload
+    def __call__(self, **options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+
+
+class Derivative(Protocol):
+    """The same for a transform that keeps the parameters but changes the result."""
+
+    @overload
+    def __call__(
+        self, fun: Callable[P, Any], /, *args: Any, **options: Any
+    ) -> Callable[P, Any]: ...
+    @overload
+    def __call__(self, **options: Any) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+
+
+def keeps_signature(transform: Callable[..., Any]) -> Transform:
+    return transform
+
+
+def keeps_parameters(transform: Callable[..., Any]) -> Derivative:
+    return transform
 
 
 def hide_frames(error: BaseException) -> None:

@@ -1,0 +1,89 @@
+"""Every check of the project. `nox` runs what CI runs; `nox -l` lists the longer ones too."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2024.10.9"
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.sessions = ["lint", "layers", "types", "tests", "docs", "package"]
+
+ROOT = Path(__file__).parent
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """The test suite, with the newest JAX that this Python supports."""
+    session.install("-e", ".[test]")
+    session.run("pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Ruff on all code."""
+    session.install("ruff")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def layers(session: nox.Session) -> None:
+    """Each layer imports only from those below it."""
+    session.install("import-linter")
+    session.run("lint-imports", env={"PYTHONPATH": str(ROOT)})
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """mypy on the source, and on a user's script that relies on the decorators' types."""
+    session.install("-e", ".", "mypy", "types-PyYAML", "types-tqdm")
+    session.run("mypy")
+    session.run("mypy", "--warn-unused-ignores", "--follow-imports=silent", "examples/typed.py")
+
+
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into site/, and run its code blocks and the notebooks."""
+    session.install("-e", ".[test,docs]")
+    session.run("mkdocs", "build", "--strict")
+    session.run("pytest", "-n", "2", "tests/manual", *session.posargs)
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Build the sdist and the wheel, and use the wheel and a git URL outside the checkout."""
+    session.install("uv")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("uv", "build", "--quiet", "--out-dir", "dist", str(ROOT))
+        (wheel,) = Path("dist").resolve().glob("*.whl")
+        shutil.copy(ROOT / "examples" / "digits.py", "digits.py")
+        for name, source in {"wheel": wheel.as_uri(), "git": f"git+{ROOT.as_uri()}"}.items():
+            python, command = (str(Path(folder, name, "bin", n)) for n in ("python", "statevar"))
+            session.run("uv", "venv", "--quiet", "--python", f"{session.bin}/python", name)
+            session.run(
+                "uv", "pip", "install", "-q", "-p", python, f"statevar[examples] @ {source}"
+            )
+            session.run(
+                python, "digits.py", "--directory", f"{name}-run", external=True, silent=True
+            )
+            for verb in ("show", "verify"):
+                session.run(command, verb, f"{name}-run", external=True, silent=True)
+
+
+@nox.session
+def law(session: nox.Session) -> None:
+    """10,000 generated programs against plain Python, and faults planted in the engine."""
+    session.install("-e", ".[test]")
+    env = {"STATEVAR_PROGRAMS": "10000", "STATEVAR_FAULTS": "1"}
+    session.run("pytest", "-s", "tests/differential", env=env)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """The benchmarks of calls and assignment. Pass `-- --platform gpu` or `tpu` for a device."""
+    plugin = {"gpu": ["jax[cuda13]"], "tpu": ["jax[tpu]"]}
+    extra = [package for arg in session.posargs for package in plugin.get(arg.split("=")[-1], [])]
+    session.install("-e", ".[examples]", "brainpy", "brainstate", "equinox", *extra)
+    session.run("python", "benchmarks/run.py", *session.posargs)
