@@ -61,7 +61,7 @@ def main():
             times = [measure(path, m, repeats, format=format, combine=combine) for m in models]
             for action, small, large in zip(("save", "load"), *times, strict=True):
                 name = f"{action} {format} {'combined' if combine else 'folder'}"
-                print(f"{name:22}{small:8.2f}s{large:8.2f}s{large / small:7.1f}")
+                print(f"{name:22}{small:8.2f}s{large:8.2f}s{large / small:7.1f}", flush=True)
                 worst = max(worst, large / small)
     return int(worst > MOST_GROWTH)
 

@@ -136,6 +136,14 @@ def inherited(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
 
 
+def comes_from(cls: type, *packages: str) -> bool:
+    return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
+
+
+def is_transformed(obj: Any) -> bool:
+    return comes_from(type(obj), "statevar.transforms.") and hasattr(obj, "recipe")
+
+
 def is_optimizer(cls: type) -> bool:
     module = sys.modules.get("statevar.interop.optimizer")  # a higher layer
     return module is not None and issubclass(cls, module.Optimizer)
@@ -154,6 +162,7 @@ def parts(obj: Any, most: int) -> Iterator[Any]:
         before = len(pending)
         if isinstance(obj, dict):
             pending += dict.items(obj)
+            pending += [obj.default_factory] if isinstance(obj, collections.defaultdict) else []
         elif isinstance(obj, list | tuple | set | frozenset | collections.deque):
             pending += obj
         elif isinstance(obj, slice):

@@ -81,6 +81,10 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
+def _part_of_complex(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
+    return jnp.finfo(dtype).dtype if jnp.issubdtype(dtype, jnp.complexfloating) else None
+
+
 def _is_float(dtype: np.dtype[Any]) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating))
 
@@ -90,8 +94,8 @@ def to_text(array: np.ndarray) -> Any:
     array = array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array
     if array.size == 0:
         return []
-    if array.dtype.kind == "c":
-        array = np.stack([array.real, array.imag], axis=-1)
+    if (part := _part_of_complex(array.dtype)) is not None:
+        array = np.ascontiguousarray(array).view(part).reshape(*array.shape, 2)
     if array.dtype.kind in "Mm":
         array = array.view(np.int64)
     if not _is_float(array.dtype):
@@ -116,9 +120,8 @@ def from_text(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.n
         return np.zeros(shape, dtype)
     if not dtype.isnative:
         return from_text(values, shape, dtype.newbyteorder("=")).astype(dtype)
-    if dtype.kind == "c":
-        pairs = from_text(values, (*shape, 2), np.dtype(f"f{dtype.itemsize // 2}"))
-        return pairs.view(dtype).reshape(shape)
+    if (part := _part_of_complex(dtype)) is not None:
+        return from_text(values, (*shape, 2), part).view(dtype).reshape(shape)
     if dtype.kind in "Mm":
         return from_text(values, shape, np.dtype(np.int64)).view(dtype)
     flat = [values]

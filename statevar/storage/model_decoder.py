@@ -173,6 +173,7 @@ class Decoder:
                 f"pass allow={[name_of(factory) or 'a.top_level.function']}"
             )
         self._check_arguments(optimizer.settings)
+        self._check_arguments(optimizer.state, len(self._index.tags) * 4)
         try:
             optimizer._rebuild()
             expected = jax.tree.leaves(optimizer._state_types(dict(optimizer._params)))
@@ -183,15 +184,15 @@ class Decoder:
         if not fits:
             raise ValueError("its stored state does not suit this factory, settings and target")
 
-    def _check_arguments(self, arguments: Any) -> None:
+    def _check_arguments(self, arguments: Any, most: int = values.MOST_ARGUMENT_PARTS) -> None:
         """Optax calls masks and schedules as it starts, and a module's code is not Optax's."""
-        for part in values.parts(arguments, values.MOST_ARGUMENT_PARTS):
-            while hasattr(type(part), "recipe") and not isinstance(part, Module):
-                part = part.recipe[1]
-                self._check_arguments(part)
+        for part in values.parts(arguments, most):
+            if values.is_transformed(part):
+                self._check_arguments(part.recipe[1])
             owner = part.__self__ if is_bound_method(part) else part
             cls = owner if isinstance(owner, type) else type(owner)
-            if callable(part) and issubclass(cls, _OWN_BASES) and not self._names.vouches_for(cls):
+            has_code = callable(part) or isinstance(part, Module)
+            if has_code and issubclass(cls, _OWN_BASES) and not self._names.vouches_for(cls):
                 raise ValueError(
                     f"loading could call a {cls.__name__}. Pass allow={[name_of(cls)]}"
                 )

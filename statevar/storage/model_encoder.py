@@ -8,7 +8,7 @@ import enum
 import functools
 import io
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -63,7 +63,7 @@ class Encoder:
         self._pending: collections.deque[tuple[Any, _Place]] = collections.deque()
         self._seen: dict[int, tuple[Any, _Place]] = {}
         self._labels: collections.Counter[str] = collections.Counter()
-        self._class_name = functools.cache(_class_name)
+        self._class_name: Callable[[type], str] = functools.cache(_class_name)
 
     def encode(self, model: Any) -> Any:
         root = [None]
@@ -218,7 +218,7 @@ class Encoder:
                     "for a chain, write a top-level function that returns it"
                 )
             return self._attributes(node, module, values.derived_attributes(module))
-        if _comes_from(kind, "statevar.interop."):
+        if values.comes_from(kind, "statevar.interop."):
             raise ValueError(f"it wraps a Flax module. {_USE_SAVE}")
         if values.native_base(kind) is not object:
             raise ValueError(f"it is both a module and a built-in type. Split it, {_USE_CODEC}")
@@ -286,7 +286,7 @@ class Encoder:
             node = self._fields({}, partial=obj.func)
             node |= {"$args": self._list(obj.args)} if obj.args else {}
             return self._named(node, obj.keywords)
-        if _is_transformed(obj):
+        if values.is_transformed(obj):
             transform, fn, options = obj.recipe
             if name_of(transform) not in TRANSFORMS:
                 raise ValueError(f"{obj!r} cannot be made again. Make it inside a method")
@@ -305,11 +305,11 @@ class Encoder:
 
     def _object(self, obj: Any) -> Node:
         kind = type(obj)
-        if _comes_from(kind, "flax.nnx.", "flax.linen."):
+        if values.comes_from(kind, "flax.nnx.", "flax.linen."):
             raise ValueError(f"it is a Flax {kind.__name__}. {_USE_SAVE}")
         if isinstance(obj, io.IOBase):
             raise ValueError(f"it is an open file. Keep its path instead, {_USE_CODEC}")
-        is_opaque = kind is object or _comes_from(kind, "jax.", "jaxlib.")
+        is_opaque = kind is object or values.comes_from(kind, "jax.", "jaxlib.")
         if is_opaque or values.native_base(kind) not in values.PLAIN_BASES:
             raise ValueError(
                 f"a {kind.__module__}.{kind.__qualname__} cannot be made again from its "
@@ -330,10 +330,6 @@ def _class_name(cls: type) -> str:
     )
 
 
-def _comes_from(cls: type, *packages: str) -> bool:
-    return any(f"{base.__module__}.".startswith(packages) for base in cls.__mro__)
-
-
 def _own_attributes(obj: Any) -> dict[str, Any]:
     if isinstance(obj, Module | Variable | VarList | VarDict):
         return attributes(obj)
@@ -344,16 +340,12 @@ def _own_attributes(obj: Any) -> dict[str, Any]:
     return found
 
 
-def _is_transformed(obj: Any) -> bool:
-    return _comes_from(type(obj), "statevar.transforms.") and hasattr(obj, "recipe")
-
-
 def _is_compiled_cache(owner: Any, name: str, value: Any) -> bool:
     """A compiled function that a `cached_property` will make again."""
     return (
         callable(value)
         and isinstance(values.inherited(type(owner), name), functools.cached_property)
-        and (_is_transformed(value) or isinstance(value, jax.stages.Wrapped))
+        and (values.is_transformed(value) or isinstance(value, jax.stages.Wrapped))
     )
 
 

@@ -14,7 +14,6 @@ import jax
 from statevar.core import access
 from statevar.errors import CheckpointError
 from statevar.storage import atomic, manifest, model_text
-from statevar.storage.checkpoint import save
 from statevar.storage.codecs import Codec, codecs_in_order
 from statevar.storage.locations import (
     PathLike,
@@ -33,9 +32,9 @@ from statevar.storage.model_values import (
     ARRAYS,
     WEIGHTS,
     ValueReader,
-    as_variable,
     place_values,
     require_values,
+    write_values,
 )
 from statevar.storage.snapshot import refuse_traces
 
@@ -107,10 +106,8 @@ def save_model(
             return
         new.mkdir()
         (new / f"model.{format}").write_bytes(content)
-        if any(node.get("$stored", "").startswith(WEIGHTS) for node, _, _ in encoder.arrays):
-            save(new / WEIGHTS, model)
-        if others:
-            save(new / ARRAYS, {name: as_variable(obj) for name, obj in others.items()})
+        stored = (node.get("$stored", "") for node, _, _ in encoder.arrays)
+        write_values(new, model, any(where.startswith(WEIGHTS) for where in stored), others)
 
 
 def load_model(path: PathLike, *, allow: Any = (), codecs: Iterable[Codec] = ()) -> Any:
@@ -211,6 +208,8 @@ def _text(file: Path) -> str:
 def _read(file: Path) -> tuple[str, dict[str, Any]]:
     try:
         text = _text(file)
+        if not text.strip():
+            raise ValueError("it is empty")
         by_content = "json" if text.lstrip().startswith("{") else "yaml"
         is_json = _FORMATS.get(file.suffix.lower(), by_content) == "json"
         return text, _checked_header(
@@ -225,7 +224,9 @@ def _checked_header(document: Any) -> dict[str, Any]:
         raise ValueError(f"it is not a model file, which has the line `format: {FORMAT}`")
     apply_floats(document)
     version = document.get("version")
-    if type(version) not in (int, float) or version != VERSION:
+    if type(version) not in (int, float):
+        raise ValueError(f"version must be a number with no quotes, not {version!r:.60}")
+    if version != VERSION:
         raise ValueError(
             f"it has the version {version!r:.60}, and this statevar reads version {VERSION}. "
             "For a newer file, upgrade statevar"

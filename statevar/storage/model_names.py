@@ -26,8 +26,7 @@ def _names(module: str, names: str) -> frozenset[str]:
 
 TRANSFORMS = _names(
     "statevar",
-    "grad hessian jacfwd jacrev jit make_jaxpr pure remat shard_map value_and_grad vector_grad "
-    "vmap",
+    "grad hessian jacfwd jacrev jit make_jaxpr pure remat value_and_grad vector_grad vmap",
 )
 OPTIMIZERS = _names(
     "optax",
@@ -170,7 +169,7 @@ def _imported(name: str) -> Any:
 def _subclasses() -> Iterator[type]:
     pending: list[type] = list(_BASES)
     while pending:
-        found = type.__subclasses__(pending.pop())
+        found: list[type] = type.__subclasses__(pending.pop())
         yield from found
         pending += found
 

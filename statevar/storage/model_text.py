@@ -66,7 +66,7 @@ def from_json(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_json_mapping, parse_float=_finite)
     except json.JSONDecodeError as error:
-        raise ValueError(f"line {error.lineno}, column {error.colno}: {error.msg}") from None
+        raise _located(text, error.lineno, error.colno, error.msg) from None
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
     except ValueError as error:
@@ -138,7 +138,7 @@ def line_of(text: str, steps: list[Any]) -> int | None:
                 path[-1] = getattr(event, "value", "")
                 continue
             elif path == steps:
-                return event.start_mark.line + 1
+                return event.start_mark.line + 1 if event.start_mark else None
             elif isinstance(event, yaml.CollectionStartEvent):
                 path.append(None if isinstance(event, yaml.MappingStartEvent) else 0)
                 continue
@@ -160,9 +160,13 @@ def from_yaml(text: str) -> Any:
         raise ValueError(f"line {line}: {error.reason}") from None
     except ValueError as error:
         mark, problem = reader.mark, str(error)
-    raise ValueError(
-        f"line {mark.line + 1}, column {mark.column + 1}: {problem}" if mark else problem
-    )
+    raise _located(text, mark.line + 1, mark.column + 1, problem) if mark else ValueError(problem)
+
+
+def _located(text: str, line: int, column: int, problem: str) -> ValueError:
+    shown = "".join(text.split("\n", line)[line - 1 : line])[max(column - 40, 0) : column + 40]
+    near = f", near {shown.strip()!r}" if shown.strip() else ""
+    return ValueError(f"line {line}, column {column}{near}: {problem}")
 
 
 class _YamlReader:
@@ -185,7 +189,7 @@ class _YamlReader:
     def value(self, event: Any, depth: int) -> Any:
         self.mark = event.start_mark
         if isinstance(event, yaml.AliasEvent):
-            return self.alias(event.anchor, depth)
+            return self.alias(str(event.anchor), depth)
         if depth > MOST_DEPTH:
             raise ValueError(TOO_DEEP)
         tag = (event.tag or "").removeprefix(_CORE_TAG)

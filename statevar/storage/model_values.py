@@ -14,9 +14,11 @@ from statevar.errors import CheckpointError
 from statevar.graph.module import NODES
 from statevar.graph.paths import Graph
 from statevar.storage import model_arrays
-from statevar.storage.checkpoint import load_arrays
+from statevar.storage.checkpoint import load_arrays, save
 from statevar.storage.codec_values import listed, text, whole
-from statevar.storage.entries import raw_bytes
+from statevar.storage.entries import Entry, raw_bytes
+from statevar.storage.snapshot import Snapshot
+from statevar.storage.writer import Save
 
 Node = dict[str, Any]
 
@@ -24,8 +26,9 @@ Node = dict[str, Any]
 WEIGHTS, ARRAYS = "weights", "arrays"
 
 MOST_INLINE_VALUES = 1_000_000
-#: Memory that a file may claim without holding it: zeros, and copies of a stored array.
-MOST_UNBACKED_BYTES = 64 << 30
+#: Memory that a file may claim beyond its checkpoints. Zeros take none until they are used.
+_ZEROS, _COPIES = "zeros", "inline values and repeated arrays"
+_MOST_GIB = {_ZEROS: 64, _COPIES: 1}
 #: Plain arrays up to this size are settings, and stand in the text.
 _MOST_SETTING_VALUES = 64
 _MOST_AXES = 32
@@ -73,7 +76,25 @@ def require_values(arrays: list[tuple[Node, str, Any]]) -> None:
             )
 
 
-def as_variable(obj: Any) -> Variable:
+class _Weights(Snapshot):
+    """Lists no other paths of shared variables, which the structure already records.
+
+    Where modules link to their neighbours, those paths are too many to find in linear time.
+    """
+
+    def entries(self) -> dict[str, Entry]:
+        self._graph._aliases = {id(v): [path] for path, v in self._graph.variables.items()}
+        return super().entries()
+
+
+def write_values(folder: Path, model: Any, has_weights: bool, others: dict[str, Any]) -> None:
+    if has_weights:
+        Save(folder / WEIGHTS, _Weights(model)).run(show_progress=True)
+    if others:
+        save(folder / ARRAYS, {name: _as_variable(obj) for name, obj in others.items()})
+
+
+def _as_variable(obj: Any) -> Variable:
     """NumPy arrays go as bytes, since JAX lacks some of their dtypes and narrows others."""
     if isinstance(obj, Variable):
         return Variable(obj.value)
@@ -92,7 +113,7 @@ class ValueReader:
         self._folder, self._has_weights = folder, has_weights
         self._checkpoints: dict[str, dict[str, np.ndarray]] = {}
         self._used: set[str] = set()
-        self._unbacked = 0
+        self._claimed = dict.fromkeys(_MOST_GIB, 0)
 
     def variable(self, node: Node) -> jax.Array:
         return model_arrays.on_device(self._data(node), node["$dtype"])
@@ -114,14 +135,14 @@ class ValueReader:
         shape, dtype = model_arrays.data_type(shape, text(node["$dtype"]))
         size = math.prod(shape) * dtype.itemsize
         if "$value" in node:  # it comes before $stored, so that adding one overrides a weight
-            self._claim(size)
+            self._claim(_COPIES, size)
             return model_arrays.from_text(node["$value"], shape, dtype)
-        if "$stored" not in node:
-            if self._has_weights or "$variable" not in node:
-                raise ValueError("it has neither $value nor $stored")
-            self._claim(size)
+        if "$variable" in node and not self._has_weights:
+            self._claim(_ZEROS, size)
             self.zeroed += 1
             return model_arrays.zeros(shape, dtype)
+        if "$stored" not in node:
+            raise ValueError("it has neither $value nor $stored")
         data = self._stored(text(node["$stored"]))
         as_bytes = node.get("$array") == "numpy"
         if (data.shape, data.dtype) != (((size,), np.uint8) if as_bytes else (shape, dtype)):
@@ -146,15 +167,14 @@ class ValueReader:
             raise ValueError(f"the checkpoint {checkpoint} has no {name!r:.200}")
         data = self._checkpoints[checkpoint][name]
         if where in self._used:
-            self._claim(data.nbytes)
+            self._claim(_COPIES, data.nbytes)
             return data.copy()
         self._used.add(where)
         return data
 
-    def _claim(self, size: int) -> None:
-        self._unbacked += size
-        if self._unbacked > MOST_UNBACKED_BYTES:
+    def _claim(self, purpose: str, size: int) -> None:
+        self._claimed[purpose] += size
+        if self._claimed[purpose] > _MOST_GIB[purpose] << 30:
             raise ValueError(
-                f"the file claims more than {MOST_UNBACKED_BYTES >> 30} GiB of arrays that it "
-                "does not hold. Check $shape"
+                f"the file claims more than {_MOST_GIB[purpose]} GiB for {purpose}. Check $shape"
             )

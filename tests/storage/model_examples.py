@@ -226,6 +226,8 @@ def assert_same(a, b, pairs=None, path="model"):
     """Equal in type, order, bits and sharing. Written apart from the encoder's own walk."""
     pairs = {} if pairs is None else pairs
     assert type(a) is type(b), path
+    if a is b and callable(a) and not isinstance(a, sv.Module):  # stored by name
+        return
     if isinstance(a, sv.Module | sv.Variable | Plain | list | dict | set | np.ndarray):
         assert a is not b, path
         if ("a", id(a)) in pairs or ("b", id(b)) in pairs:

@@ -1,6 +1,8 @@
 import dataclasses
 import functools
 import io
+import pathlib
+import re
 import threading
 import types
 
@@ -217,6 +219,16 @@ def test_every_trusted_name_exists_and_round_trips(again):
     names = model_names.Names(())
     found = [names.find(name) for name in sorted(model_names.TRUSTED)]
     assert again(found, allow=()) == found
+
+
+def test_the_manual_lists_every_trusted_function():
+    manual = (pathlib.Path(__file__).parents[2] / "docs" / "model-files.md").read_text("utf-8")
+    listed = set(re.findall(r"\w+", manual.partition("## What loading may build")[2]))
+    names = [name.rpartition(".") for name in model_names.TRUSTED]
+    assert {short for home, _, short in names if home != "statevar"} <= {
+        *listed,
+        *model_arrays.DTYPES,
+    }
 
 
 def local_module():

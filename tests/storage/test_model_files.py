@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import shutil
@@ -193,7 +194,7 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
     def full_disk(*args):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(model_files, "save", full_disk)
+    monkeypatch.setattr(model_files, "write_values", full_disk)
     with pytest.raises(sv.CheckpointError, match="No space"):
         sv.save_model(tmp_path / "m", Box(v=sv.Variable(1.0)), overwrite=True)
     assert files(tmp_path) == before
@@ -238,6 +239,14 @@ def test_a_loaded_model_is_watched_like_any_other(tmp_path):
     assert scaled() == 5
     with pytest.raises(sv.ShapeError, match="'a'"):
         model.a = jnp.ones(2)
+
+
+def test_the_weights_of_linked_modules_grow_linearly(tmp_path):
+    layers = [Box(v=sv.Variable(1.0)) for _ in range(100)]
+    for before, layer in itertools.pairwise(layers):
+        layer.source = before
+    sv.save_model(tmp_path / "m", layers)
+    assert sum(map(len, files(tmp_path / "m" / "weights").values())) < 300 * len(layers)
 
 
 def test_links_may_chain_through_thousands_of_modules(tmp_path):
