@@ -87,7 +87,7 @@ def measure_memory(action, folder, count, size):
     sv.restore(folder / "warm", warm)
     like = jax.ShapeDtypeStruct((size // 4 // count,), jnp.float32)
     state = {f"w{i}": sv.TrainVar(like) for i in range(count)}
-    if action == "restore":  # the state itself has to be made, and is not extra
+    if action == "restore":  # into an abstract model: the state itself is not extra
         return peak_growth(lambda: sv.restore(folder / "state", state)) - size
     fill = jax.jit(lambda value: jnp.full(like.shape, value, like.dtype))
     for i, variable in enumerate(state.values()):
@@ -96,9 +96,8 @@ def measure_memory(action, folder, count, size):
 
 
 def report(name, ratio, target, detail):
-    print(
-        f"{name:<58} {ratio:6.3f}  target {target:<4} {'ok' if ratio <= target else 'MISSED':<7}{detail}"
-    )
+    verdict = "ok" if ratio <= target else "MISSED"
+    print(f"{name:<58} {ratio:6.3f}  target {target:<4} {verdict:<7}{detail}", flush=True)
     return ratio <= target
 
 

@@ -146,6 +146,13 @@ def test_a_tie_is_stored_once_and_answers_to_each_path(tmp_path):
             np.testing.assert_array_equal(variable, [0, 1, 2])
 
 
+def test_values_outside_variables_are_not_dropped_in_silence(tmp_path):
+    with pytest.raises(sv.CheckpointError, match=r"'opt\.0\.0'.*only variables"):
+        sv.save(tmp_path / "c", {"net": Net(), "opt": optax.adam(0.1).init(jnp.ones(2))})
+    with pytest.warns(UserWarning, match="'step' is no variable"):
+        sv.save(tmp_path / "c", {"layers": [Net(), jnp.tanh, None], "step": 3})
+
+
 def test_a_view_stores_its_origin(tmp_path):
     origin = sv.Variable(jnp.arange(4.0))
     sv.save(tmp_path / "c", {"x": origin, "view": sv.VariableView(origin, slice(1, 3))})

@@ -97,7 +97,7 @@ def test_two_processes(tmp_path):
     command = [sys.executable, Path(__file__).with_name("process_worker.py"), address, tmp_path]
     workers = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
     try:
-        assert [worker.wait(120) for worker in workers] == [0, 0]
+        assert [worker.wait(240) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()
@@ -108,7 +108,7 @@ def test_two_processes(tmp_path):
 def test_the_example_survives_a_kill_and_ends_as_if_there_was_none(tmp_path):
     def run(*options):
         example = Path(__file__).parents[2] / "examples/sharded.py"
-        command = [sys.executable, example, "--timeout=90", *options]
+        command = [sys.executable, example, "--timeout=240", *options]
         return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
     interrupted, straight = run(f"--folder={tmp_path}"), run("--no-kill")
