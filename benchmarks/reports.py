@@ -67,9 +67,8 @@ def measured(work):
 
 
 def verdict(name, ratio, target, detail):
-    print(
-        f"{name:<54}{ratio:7.3f}  target {target:<5}{'ok' if ratio <= target else 'MISSED':<7}{detail}"
-    )
+    word = "ok" if ratio <= target else "MISSED"
+    print(f"{name:<54}{ratio:7.3f}  target {target:<5}{word:<7}{detail}")
     return ratio <= target
 
 

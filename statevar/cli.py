@@ -51,6 +51,10 @@ def _say(line: str) -> None:
     print(printable(line))
 
 
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def _show(options: argparse.Namespace) -> int:
     source = open_source(options.path)
     entries = [source.entries[path] for path in sorted(source.entries, key=natural_order)]
@@ -74,7 +78,7 @@ def _show(options: argparse.Namespace) -> int:
             _say(f"{name + ':':<10}{value}")
     print()
     ties = [f"{e.path} is also {', '.join(e.aliases)}" for e in entries if e.aliases and e.kinds]
-    totals = f"{len(rows):,} variables, {count:,} values, {natural_bytes(nbytes)}"
+    totals = f"{_some(len(rows), 'variable')}, {_some(count, 'value')}, {natural_bytes(nbytes)}"
     Table.of(("name", "kind", "size", "dtype", "count", "bytes"), rows, totals, *ties).show()
     return OK
 
@@ -97,7 +101,7 @@ def _stats(options: argparse.Namespace) -> int:
     if options.json:
         print(json_text(found.rows))
     elif suffix:
-        _say(f"Wrote {len(found.rows):,} rows to {options.output}")
+        _say(f"Wrote {_some(len(found.rows), 'row')} to {options.output}")
     else:
         found.table().show()
     return OK
@@ -111,7 +115,7 @@ def _diff(options: argparse.Namespace) -> int:
     elif differs:
         found.table().show()
     else:
-        _say(f"No differences in {len(found.unchanged):,} variables")
+        _say(f"No differences in {_some(len(found.unchanged), 'variable')}")
     return FOUND if differs else OK
 
 
@@ -123,7 +127,7 @@ def _verify(options: argparse.Namespace) -> int:
     for result in () if options.json else results:
         if result["ok"]:
             how = "checksums match" if result["checksums"] else "readable; it has no checksums"
-            _say(f"ok       {result['path']}: {result['variables']:,} variables, {how}")
+            _say(f"ok       {result['path']}: {_some(result['variables'], 'variable')}, {how}")
         else:
             _say(f"DAMAGED  {result['path']}")
             for problem in result["problems"]:

@@ -82,11 +82,12 @@ class Dataflow:
             if operation.call is not None:
                 self._follow(operation, self._shown(operation.call))
         for node, value, aval in self._pending:
-            for flow in self._at_step_before(value):
+            for flow in self._at_steps_before([value]):
                 for source in flow.nodes:
                     if source.call is not None and not _is_own_state(flow, source, node):
                         node.carried.setdefault(source, aval)
         self.nodes = self._without_dead_ends()
+        self._weighted = {n for n in self.nodes if any(s.role == "weight" for s in n.sources)}
 
     def _shown(self, call: Call) -> Call:
         return next(outer for outer in reversed(call.lineage) if outer in self._visible)
@@ -97,6 +98,8 @@ class Dataflow:
 
     def _follow(self, operation: Operation, call: Call) -> None:
         flows = [self._flows.get(value, _Flow()) for value in operation.inputs]
+        if operation.name == "leave":
+            flows = [self._after_loop(flows[0], operation.params["fed_back"])]
         result = _merged(flows)
         is_return = operation.name == "mark" and operation.call is call
         if call not in self._containers:
@@ -122,11 +125,7 @@ class Dataflow:
         latest = max(inputs.nodes, key=self._order.__getitem__)
         if operation.site is not None and latest.role == "operation":
             first = latest.operations[0][0]
-            if (first.name, first.site, first.call) == (
-                operation.name,
-                operation.site,
-                operation.call,
-            ):
+            if first.call is operation.call and first.site == operation.site:
                 return latest
         return None
 
@@ -138,13 +137,20 @@ class Dataflow:
                     node.sources.setdefault(source, value.aval)
             self._pending += [(node, earlier, value.aval) for earlier in flow.earlier]
 
-    def _at_step_before(self, value: Value) -> Iterator[_Flow]:
-        pending, seen = [value], {value}
+    def _at_steps_before(self, values: Iterable[Value], loop: Any = None) -> Iterator[_Flow]:
+        """The flows of carried values, and of those that they came from, in `loop` or in any."""
+        pending, seen = list(values), set()
         while pending:
-            flow = self._flows.get(pending.pop(), _Flow())
-            yield flow
-            pending += [earlier for earlier in flow.earlier if earlier not in seen]
-            seen.update(flow.earlier)
+            value = pending.pop()
+            if value not in seen and (loop is None or value in loop):
+                seen.add(value)
+                yield (flow := self._flows.get(value, _Flow()))
+                pending += flow.earlier
+
+    def _after_loop(self, flow: _Flow, fed_back: set[Value]) -> _Flow:
+        """Once a loop has ended, what came from its earlier steps is an ordinary source."""
+        flow = _merged([flow, *self._at_steps_before(flow.earlier, fed_back)])
+        return flow._replace(earlier=tuple(v for v in flow.earlier if v not in fed_back))
 
     def _without_dead_ends(self) -> list[Node]:
         """Operations that lead to no layer and no output only update state, or do nothing."""
@@ -164,9 +170,7 @@ class Dataflow:
             for call in node.call.lineage if node.call else ():
                 if call in found:
                     for side, edges in zip(found[call], (node.sources, node.carried), strict=True):
-                        is_own = (
-                            edges is node.carried and node.role == "layer" and call is node.call
-                        )
+                        is_own = node is self.layers.get(call)  # a layer may feed itself
                         side.update((s, None) for s in edges if is_own or not _is_inside(s, call))
         return {call: self._behind(call, *sides) for call, sides in found.items()}
 
@@ -178,8 +182,9 @@ class Dataflow:
         seen, ends = set(pending), []
         while pending:
             node, is_carried = pending.pop()
-            has_weights = any(source.role == "weight" for source in node.sources)
-            if node.role == "operation" and (not has_weights or node.call in call.lineage):
+            if node.role == "operation" and (
+                node not in self._weighted or node.call in call.lineage
+            ):
                 found = [(source, is_carried) for source in node.sources]
                 found += [] if is_carried else [(source, True) for source in node.carried]
                 pending += [item for item in found if item not in seen]
@@ -187,10 +192,8 @@ class Dataflow:
             elif node.role != "weight":
                 ends.append((self._order[node], is_carried, node.call or node))
         ends.sort(key=lambda end: end[0])
-        now = list(dict.fromkeys(end for _, is_carried, end in ends if not is_carried))
-        return now, list(
-            dict.fromkeys(e for _, is_carried, e in ends if is_carried and e not in now)
-        )
+        now = dict.fromkeys(end for _, is_carried, end in ends if not is_carried)
+        return list(now), list(dict.fromkeys(end for _, _, end in ends if end not in now))
 
 
 def _is_inside(node: Node, call: Call) -> bool:

@@ -56,7 +56,7 @@ class Value:
 
 @dataclasses.dataclass
 class Operation:
-    """`name` is `mark` where a call returns an array, and `copy` at the edge of a loop."""
+    """`name` is `mark` where a call returns an array, and `enter` or `leave` at a loop's edge."""
 
     name: str
     call: Call | None
@@ -121,7 +121,7 @@ class Flattener:
             return outputs
         elif primitive == "while":
             test, body = params["cond_nconsts"], params["body_nconsts"]
-            carry = [self._copy(value, value.aval, call) for value in inputs[test + body :]]
+            carry = [self._enter(value, value.aval, call) for value in inputs[test + body :]]
             self.run(params["cond_jaxpr"], inputs[:test] + carry, call, steps)
             results = self.run(
                 params["body_jaxpr"], inputs[test : test + body] + carry, call, steps
@@ -147,7 +147,7 @@ class Flattener:
             a.aval.ndim == b.aval.ndim for a, b in zip(outputs, body.outvars, strict=True)
         )
         whole = sum(a.aval.ndim == b.aval.ndim for a, b in zip(inputs, body.invars, strict=True))
-        inner = [self._copy(a, b.aval, call) for a, b in zip(inputs, body.invars, strict=True)]
+        inner = [self._enter(a, b.aval, call) for a, b in zip(inputs, body.invars, strict=True)]
         results = self.run(body, inner, call, steps)
         return self._close_loop(inner[whole - carried : whole], results, outputs, call)
 
@@ -156,10 +156,13 @@ class Flattener:
     ) -> list[Value]:
         for value, following in zip(carry, results, strict=False):
             value.fed_back = following
-        return [self._copy(a, b.aval, call) for a, b in zip(results, outputs, strict=True)]
+        loop = {"fed_back": set(results[: len(carry)])}
+        for result, output in zip(results, outputs, strict=True):
+            self.operations.append(Operation("leave", call, [result], [output], loop))
+        return outputs
 
-    def _copy(self, value: Value, aval: _jax.Aval, call: Call | None) -> Value:
-        self.operations.append(Operation("copy", call, [value], [Value(aval)]))
+    def _enter(self, value: Value, aval: _jax.Aval, call: Call | None) -> Value:
+        self.operations.append(Operation("enter", call, [value], [Value(aval)]))
         return self.operations[-1].outputs[0]
 
 

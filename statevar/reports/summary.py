@@ -17,7 +17,7 @@ from statevar.reports.tables import Report, Table, natural_bytes
 from statevar.reports.tracing import inspect_model
 
 _HEADER = ("Layer (type)", "Output Shape", "Param #", "Previous Layer")
-_POSITIONS = (0.38, 0.58, 0.72, 1.0)
+_POSITIONS = (0.36, 0.58, 0.72, 1.0)
 #: More sources than this are abbreviated in the table, if an earlier row has most of them.
 _MOST_SOURCES = 4
 
@@ -222,14 +222,15 @@ def _call_rows(flow: Dataflow) -> tuple[dict[Call | Layer, Row], dict[Call | Lay
     first_with: dict[tuple[Call | Node, ...], Call] = {}
     for call in flow.calls:
         now, carried = previous[call]
-        parts = list(map(label, now))
+        parts, rest = [], now
         # A residual stream gains a source at every block, and would fill the table.
         for n in range(len(now), _MOST_SOURCES - 1, -1) if len(now) > _MOST_SOURCES else ():
             if earlier := first_with.get(tuple(now[:n])):
-                parts[:n] = [f"all that feeds {label(earlier)}"]
+                parts, rest = [f"all that feeds {label(earlier)}"], now[n:]
                 break
         first_with.setdefault(tuple(now), call)
-        texts[call] = ", ".join([*parts, *(f"{label(source)} (last step)" for source in carried)])
+        groups = ", ".join([*parts, *map(label, rest)]), ", ".join(map(label, carried))
+        texts[call] = "; last step: ".join(groups).removeprefix("; ") if carried else groups[0]
     return rows, texts
 
 

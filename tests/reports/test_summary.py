@@ -200,6 +200,22 @@ def test_a_scan_over_a_stack_of_layers():
     assert last.previous == ("stack",)
 
 
+def test_a_value_that_a_loop_delays_keeps_its_source():
+    def forward(m, xs):
+        zeros = jnp.zeros(4)
+        return m.b(sv.scan(lambda c, x: ((m.a(x), c[0]), c[1]), (zeros, zeros), xs)[1])
+
+    assert flow(net(forward, "ab"), X) == [("a", "input"), ("b", "a")]
+
+
+def test_a_layer_in_a_shard_map_shows_one_shard():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
+    specs = {"mesh": mesh, "in_specs": jax.P("d"), "out_specs": jax.P("d")}
+    model = net(lambda m, x: m.b(sv.shard_map(m.a, **specs)(x)), "ab")
+    rows = sv.summary(model, spec(16, 4)).rows
+    assert [(r.output_shape, *r.previous) for r in rows] == [((2, 4), "input"), ((16, 4), "a")]
+
+
 def test_a_body_that_is_traced_twice_has_one_row():
     model = net(lambda m, xs: sv.scan(lambda c, x: (c + m.a(x).sum(), None), 0, xs), "a")
     assert flow(model, X) == [("a", "input")]
