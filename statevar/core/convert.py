@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -63,6 +64,7 @@ def type_name(aval: _jax.Aval) -> str:
     return f"{aval.dtype}[{', '.join(map(str, aval.shape))}]"
 
 
+@functools.cache
 def _kind(dtype: Any) -> int | None:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
 

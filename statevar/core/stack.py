@@ -50,7 +50,9 @@ class VariableStack(dict[Any, Variable]):
 
     def __setitem__(self, key: Any, variable: Variable) -> None:
         root = _root(variable)
-        super().__setitem__(id(root) if key == id(variable) else key, root)
+        is_id = key == id(variable)
+        self._closed_to_others |= not is_id
+        super().__setitem__(id(root) if is_id else key, root)
 
     def update(self, /, *args: Any, **variables: Any) -> None:
         given = dict(*args, **variables)
@@ -70,7 +72,8 @@ class VariableStack(dict[Any, Variable]):
 
     @property
     def _has_own_keys(self) -> bool:
-        return self._closed_to_others or any(key != id(v) for key, v in self.items())
+        # A stack that was rebuilt as a pytree has lost the flag, but its keys still tell.
+        return self._closed_to_others or next((key != id(v) for key, v in self.items()), False)
 
     def __enter__(self) -> Self:
         frame = _StackFrame(self)

@@ -29,9 +29,9 @@ class Life:
 
 def note_read(owner: Any, what: str) -> None:
     frame = current_frame()
-    if frame is None:
-        return
-    if in_derivative_rule(frame):
+    # With no frame, any trace may be that of a rule in a compiled function of ours.
+    by_rule = current_trace() is not _jax.EAGER if frame is None else in_derivative_rule(frame)
+    if by_rule and owner._life.home is None:
         # JAX caches a rule's trace beyond the reach of our guards.
         owner._life.read_by_rules.add(what)
     for frame in open_frames():

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import copy
 import functools
 import types
 import weakref
@@ -9,7 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from statevar import _jax
 from statevar.core import access
 from statevar.core.attributes import attributes, set_attributes
 from statevar.core.cell import Cell, Layout
@@ -57,8 +62,12 @@ class Blueprint:
     held weakly so that a cached trace does not keep them alive.
     """
 
-    def __init__(self, tree: Any, steps: list[Step] | None, owners: list[int]) -> None:
+    def __init__(
+        self, tree: Any, steps: list[Step] | None, owners: list[int], loose: dict[int, str]
+    ) -> None:
         self.tree = tree
+        #: The arrays that are attributes of a module rather than values of variables, by place.
+        self.loose = loose
         self._steps = steps
         #: For each array, the leaf of `tree` that it is, or is part of.
         self.owners = owners
@@ -79,7 +88,7 @@ def take_apart(result: Any, since: int) -> tuple[list[Any], Blueprint, list[Any]
     """The arrays of `result`, its blueprint, and the objects in it made before serial `since`."""
     leaves, tree = jax.tree.flatten(result, is_leaf=is_stateful)
     if all(map(is_numeric, leaves)):
-        return leaves, Blueprint(tree, None, list(range(len(leaves)))), []
+        return leaves, Blueprint(tree, None, list(range(len(leaves))), {}), []
     planner = _Planner(since)
     steps: list[Step] = []
     owners: list[int] = []
@@ -91,7 +100,7 @@ def take_apart(result: Any, since: int) -> tuple[list[Any], Blueprint, list[Any]
             )
         steps.append(planner.plan(leaf) if is_stateful(leaf) else planner.array(leaf))
         owners += [i] * (len(planner.arrays) - len(owners))
-    return planner.arrays, Blueprint(tree, steps, owners), planner.outer
+    return planner.arrays, Blueprint(tree, steps, owners, planner.loose), planner.outer
 
 
 class _Planner:
@@ -101,6 +110,8 @@ class _Planner:
         self.since = since
         self.arrays: list[Any] = []
         self.outer: list[Any] = []
+        self.loose: dict[int, str] = {}
+        self._attribute = ""
         self.seen: dict[int, tuple[Any, Step]] = {}
 
     def array(self, value: Any) -> Step:
@@ -109,7 +120,8 @@ class _Planner:
         return lambda build: build.arrays[at]
 
     def plan(self, obj: Any) -> Step:
-        if isinstance(obj, jax.Array):
+        if isinstance(obj, _jax.Tracer):
+            self.loose[len(self.arrays)] = self._attribute
             return self.array(obj)
         if id(obj) in self.seen:
             return self.seen[id(obj)][1]
@@ -123,7 +135,43 @@ class _Planner:
             return lambda b: VariableStack(items(b) if keyed else {id(v): v for v in items(b)})
         if is_stateful(obj) or type(obj) in (list, dict):
             return self._mutable(obj)
-        return self._immutable(obj)
+        if isinstance(obj, types.FunctionType) and self._refers_inside(obj, set()):
+            return self._function(obj)
+        return self._other(obj)
+
+    def _refers_inside(self, obj: Any, seen: set[int]) -> bool:
+        """Whether `obj` leads straight to something that exists only in this trace."""
+        if is_stateful(obj) or isinstance(obj, _jax.Tracer):
+            return not is_stateful(obj) or birth(obj).born > self.since
+        if id(obj) in seen:
+            return False
+        seen.add(id(obj))
+        if is_bound_method(obj):
+            return self._refers_inside(obj.__self__, seen)
+        if isinstance(obj, types.FunctionType):
+            obj = (_closure(obj), obj.__defaults__, obj.__kwdefaults__)
+        items = obj.values() if type(obj) is dict else obj if type(obj) in (list, tuple) else ()
+        return any(self._refers_inside(item, seen) for item in items)
+
+    def _function(self, function: Any) -> Step:
+        """A closure over the module that is being returned must follow its copy."""
+        key, code, scope = id(function), function.__code__, function.__globals__
+        parts: list[Step] = []
+
+        def step(build: _Build) -> Any:
+            if key not in build.made:
+                cells = tuple(types.CellType() for _ in code.co_freevars)
+                made = build.made[key] = types.FunctionType(code, scope, closure=cells)
+                closure, made.__defaults__, made.__kwdefaults__ = parts[0](build)
+                for i, value in closure.items():
+                    cells[i].cell_contents = value
+            return build.made[key]
+
+        self.seen[key] = function, step
+        parts.append(
+            self.plan((_closure(function), function.__defaults__, function.__kwdefaults__))
+        )
+        return step
 
     def _mutable(self, obj: Any) -> Step:
         """An object that is made blank and then filled, so that sharing and cycles survive."""
@@ -139,14 +187,21 @@ class _Planner:
                 elif isinstance(made, dict):
                     dict.update(made, members(build))
                 fill = fill_module if isinstance(made, Module) else set_attributes
-                fill(made, dict(own(build)))
+                fill(made, own(build))
             return build.made[key]
 
         self.seen[key] = obj, step
         members = obj.items() if isinstance(obj, dict) else obj if isinstance(obj, list) else ()
-        own = attributes(obj).items() if is_stateful(obj) else ()
-        parts += [self._blank(obj), self.plan(tuple(members)), self.plan(tuple(own))]
+        parts += [self._blank(obj), self.plan(tuple(members)), self._attributes(obj)]
         return step
+
+    def _attributes(self, obj: Any) -> Step:
+        before, steps = self._attribute, {}
+        for name, value in attributes(obj).items() if hasattr(obj, "__dict__") else ():
+            self._attribute = f"{type(obj).__name__}.{name}"
+            steps[name] = self.plan(value)
+        self._attribute = before
+        return lambda build: {name: step(build) for name, step in steps.items()}
 
     def _blank(self, obj: Any) -> Step:
         cls: Any = type(obj)
@@ -169,7 +224,7 @@ class _Planner:
 
         return make
 
-    def _immutable(self, obj: Any) -> Step:
+    def _other(self, obj: Any) -> Step:
         make: Any
         arguments: tuple[Any, ...]
         tree: Any
@@ -185,11 +240,25 @@ class _Planner:
             make, arguments = _call, (transform, (fn,), options)
         else:
             leaves, tree = jax.tree.flatten(obj, is_leaf=is_stateful)
+            if isinstance(obj, set | collections.deque | bytearray | np.ndarray):
+                return lambda build: copy.copy(obj)  # each call's result must have its own
             if jax.tree_util.treedef_is_leaf(tree):
+                is_instance = not isinstance(obj, type | types.ModuleType | types.FunctionType)
+                if is_instance and self._refers_inside(getattr(obj, "__dict__", None), set()):
+                    return self._mutable(obj)
                 return lambda build: obj
             make, arguments = tree.unflatten, (tuple(leaves),)
         planned = self.plan(arguments)
         return lambda build: make(*planned(build))
+
+
+def _closure(function: Any) -> dict[int, Any]:
+    """What a function closes over, by position. A name that is not bound yet is left out."""
+    found = {}
+    for i, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):
+            found[i] = cell.cell_contents
+    return found
 
 
 def _call(function: Any, args: Any, kwargs: Any) -> Any:

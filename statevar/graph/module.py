@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax
 import numpy as np
 
+from statevar._jax import EAGER, current_trace
 from statevar.core.attributes import attributes, set_attributes
 from statevar.core.containers import VarDict, VarList
 from statevar.core.frames import innermost
@@ -71,7 +72,7 @@ class Module:
             # Whoever holds the dict can change any attribute behind our back.
             note_change(self, *_get(self, "_life").watched)
             note_read(self, name)
-        elif _open_frame() is not None and name != "_life" and name != "__class__":
+        elif (_open_frame() or current_trace() is not EAGER) and name not in ("_life", "__class__"):
             note_read(self, name)
         return _get(self, name)
 

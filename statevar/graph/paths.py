@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import collections
 import functools
+import inspect
 import json
 import re
+import sys
+import types
 from collections.abc import Iterable
 from typing import Any
 
+from statevar.core.access import warn
 from statevar.core.attributes import attributes
 from statevar.core.stack import VariableStack
 from statevar.core.variable import Variable
@@ -24,6 +28,9 @@ ROOT_PATH = "value"
 _MOST_ALIASES = 256
 
 
+_DATA = frozenset({bool, int, float, str, type(None)})
+
+
 def join(path: str, label: str) -> str:
     return f"{path}.{label}" if path else label
 
@@ -36,8 +43,11 @@ def natural_order(path: str) -> tuple[list[Any], str]:
     ], path
 
 
-def children(node: Any) -> dict[str, Any]:
-    """What a path can lead to from `node`, by the label of that step."""
+def children(node: Any, opaque: list[Any] | None = None) -> dict[str, Any]:
+    """What a path can lead to from `node`, by the label of that step.
+
+    Other objects that have attributes of their own are added to `opaque`.
+    """
     items: Iterable[tuple[Any, Any]]
     if isinstance(node, Module):
         note_read(node, MEMBERS)
@@ -54,7 +64,12 @@ def children(node: Any) -> dict[str, Any]:
         items = zip(node._fields, node, strict=True)
     else:
         items = enumerate(node)
-    kept = [(key, child) for key, child in items if isinstance(child, NODES)]
+    kept = []
+    for key, child in items:
+        if isinstance(child, NODES):
+            kept.append((key, child))
+        elif opaque is not None and type(child) not in _DATA:
+            opaque.append(child)
     return dict(zip(labels([key for key, _ in kept]), (child for _, child in kept), strict=True))
 
 
@@ -104,10 +119,11 @@ class Graph:
         self._target: Any = target
         self._edges: dict[int, dict[str, Any]] = {}
         found: list[tuple[str, Any]] = []
+        opaque: list[Any] = []
         level = {id(target): ("", target)}
         while level:
             found += level.values()
-            self._edges.update({key: children(node) for key, (_, node) in level.items()})
+            self._edges.update({key: children(node, opaque) for key, (_, node) in level.items()})
             parents, level = level, {}
             for key, (path, _) in parents.items():
                 for label, child in self._edges[key].items():
@@ -118,6 +134,26 @@ class Graph:
         found.sort(key=lambda item: natural_order(item[0]))
         self.modules = {path: node for path, node in found if isinstance(node, Module)}
         self.variables = {path or ROOT_PATH: node for path, node in found if _is_stored(node)}
+        for obj in opaque:
+            self._warn_if_it_hides_state(obj)
+
+    def _warn_if_it_hides_state(self, obj: Any) -> None:
+        """State that has no path would go untrained and unsaved, with nothing said."""
+        name, nnx = type(obj).__name__, sys.modules.get("flax.nnx")
+        if isinstance(obj, getattr(nnx, "Module", ())):
+            warn(f"The Flax layer {name} is not trained or saved. Wrap it with sv.from_nnx.")
+            return
+        inside: Any = obj if isinstance(obj, set | frozenset | collections.deque) else ()
+        if not isinstance(obj, type | types.ModuleType) and not inspect.isroutine(obj):
+            own = getattr(obj, "__dict__", {})
+            inside = (*inside, *(value for key, value in own.items() if not key.startswith("_")))
+        for member in inside:
+            if (_is_stored(member) or isinstance(member, Module)) and id(member) not in self._edges:
+                warn(
+                    f"A {type(member).__name__} inside a {name} has no path, so it is not trained "
+                    "or saved. Hold it in an sv.Module, or in a list, tuple or dict."
+                )
+                return
 
     def find(self, path: str) -> Variable | None:
         """The variable that `path` leads to, by any of its paths."""

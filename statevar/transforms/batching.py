@@ -18,7 +18,13 @@ from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.blueprint import is_stateful, take_apart
 from statevar.transforms.arguments import Split, mark_static, spread
 from statevar.transforms.capture import TraceFrame, commit, read_all
-from statevar.transforms.lanes import checked_axis, common_length, splittable_cells, values_of_outer
+from statevar.transforms.lanes import (
+    checked_axis,
+    common_length,
+    refuse_loose_arrays,
+    splittable_cells,
+    values_of_outer,
+)
 from statevar.transforms.wrapper import is_method, keeps_signature, transformed
 
 
@@ -74,9 +80,16 @@ def vmap(
                 args, kwargs = split.join([given.get(i, a) for i, a in enumerate(split.arrays)])
                 result = values_of_outer(fun(*args, **kwargs), frame.opened)
                 outputs, blueprint, found["outer"] = take_apart(result, frame.opened)
-                writes = frame.writes()
+                writes, loose = frame.writes(), blueprint.loose
+                refuse_loose_arrays(
+                    name
+                    for i, name in loose.items()
+                    if _jax.differs_by_lane(outputs[i], frame.trace)
+                )
             by_leaf = spread(out_axes, blueprint.tree, "out_axes")
-            found["axes"] = [axes.get(c) for c in writes] + [by_leaf[i] for i in blueprint.owners]
+            found["axes"] = [axes.get(c) for c in writes] + [
+                None if i in loose else by_leaf[leaf] for i, leaf in enumerate(blueprint.owners)
+            ]
             found["blueprint"], found["writes"] = blueprint, list(writes)
             flat = [*writes.values(), *outputs]
             # Which outputs there are is only known now, too late to give each its `out_axes`.

@@ -20,6 +20,7 @@ from statevar.core import access
 from statevar.core.cell import Binding, Cell, Layout
 from statevar.core.frames import Frame, current_trace, peek
 from statevar.core.watch import MEMBERS, changed_in_trace
+from statevar.errors import TraceError
 from statevar.graph.blueprint import Blueprint, take_apart
 from statevar.transforms.guards import Observation
 from statevar.transforms.snapshots import content_ids, plain_containers, record
@@ -114,7 +115,13 @@ class StagingFrame(TraceFrame):
         return Binding(self.new_slot(cell, outer.aval), outer.aval, outer.layout)
 
     def new_slot(self, cell: Cell, aval: _jax.Aval) -> Any:
-        self.slots[cell] = _jax.new_slot(self.slot_trace, aval)
+        try:
+            self.slots[cell] = _jax.new_slot(self.slot_trace, aval)
+        except NotImplementedError:  # JAX tried to evaluate the slot
+            raise TraceError(
+                f"The value of {cell} is not known while tracing. Read it outside "
+                "jax.ensure_compile_time_eval(), or make it a plain attribute of a module."
+            ) from None
         return self.slots[cell]
 
     def peek(self, cell: Cell) -> Binding | None:

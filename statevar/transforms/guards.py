@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from statevar.core.cell import Cell, epochs
 from statevar.core.frames import Frame, peek
 from statevar.core.watch import MEMBERS, note_read
 from statevar.graph.module import NODES, attribute
-from statevar.transforms.snapshots import content_ids, holds_members, plain_containers, record
+from statevar.transforms.snapshots import (
+    content_ids,
+    contents,
+    holds_members,
+    is_class_setting,
+    plain_containers,
+    record,
+)
 
 Observation = tuple[Any, str, Hashable]
 
@@ -28,6 +35,18 @@ def keep_alive_or_watch(
     return references
 
 
+class _Unannounced(NamedTuple):
+    """A plain container or a class attribute. These announce no change, so every call looks."""
+
+    owner: weakref.ref[Any]
+    name: str
+    #: The way from the attribute to the container, or None for the attribute's own value.
+    keys: tuple[Any, ...] | None
+    #: The ids of the contents, or None for a log, of which only the end is looked at.
+    ids: list[int] | None
+    references: list[Any]
+
+
 class Guards:
     """The attributes, containers and variable types that one trace saw."""
 
@@ -39,17 +58,16 @@ class Guards:
         self._traces = epochs.traces
         #: The structure epoch at which everything was last seen to hold, outside any frame.
         self.checked_at: int | None = None
-        #: Plain containers announce no change, so every call looks at these.
-        self.containers: list[tuple[Any, str, tuple[Any, ...], list[int] | None, Any]] = []
+        self.unannounced: list[_Unannounced] = []
 
     def hold_outside_frames(self) -> bool:
         epoch = epochs.structure
-        if self.checked_at == epoch and self._containers_unchanged():
+        if self.checked_at == epoch and self._unannounced_hold():
             return True
         self.checked_at = None
         if not self.hold(None):
             return False
-        self._index_containers()
+        self._index_unannounced()
         self.checked_at = epoch
         return True
 
@@ -71,29 +89,44 @@ class Guards:
         for ref, what, _ in self._observations:
             note_read(ref(), what)
 
-    def _index_containers(self) -> None:
-        indexed: dict[tuple[int, bool], Any] = {}
+    def _index_unannounced(self) -> None:
+        me = weakref.ref(self)
+
+        def on_death(_: Any) -> None:  # the dead object's id may now be given to another
+            if (guards := me()) is not None:
+                guards.checked_at = None
+
+        indexed: dict[Any, _Unannounced] = {}
         for ref, what, _ in self._observations:
-            for (name, *keys), container in plain_containers(ref(), what):
+            owner = ref()
+            found = plain_containers(owner, what)
+            if is_class_setting(owner, what) and not found:
+                found = [((what,), (attribute(owner, what),))]
+            for (name, *keys), container in found:
                 # A log that was only searched for variables may be long, and grow at each step.
                 is_log = what == MEMBERS and not holds_members(container)
-                ids = None if is_log else content_ids(container)
-                items = [*container, *container.values()] if type(container) is dict else container
-                atoms = () if is_log else (i for i in items if not isinstance(i, NODES))
-                alive = keep_alive_or_watch(atoms, None)
-                indexed[id(ref()), name, tuple(keys), is_log] = ref, name, tuple(keys), ids, alive  # type: ignore[index]
-        self.containers = list(indexed.values())
+                items = [] if is_log else contents(container)
+                # Nested containers are checked by their own contents, and may hold the model.
+                leaves = (item for item in items if type(item) not in (list, tuple, dict))
+                indexed[id(owner), name, *keys, is_log] = _Unannounced(
+                    ref,
+                    name,
+                    None if not keys and isinstance(container, tuple) else tuple(keys),
+                    None if is_log else [*map(id, items)],
+                    keep_alive_or_watch(leaves, on_death),
+                )
+        self.unannounced = list(indexed.values())
 
-    def _containers_unchanged(self) -> bool:
+    def _unannounced_hold(self) -> bool:
         try:
-            for ref, name, keys, ids, _ in self.containers:
+            for ref, name, keys, ids, _ in self.unannounced:
                 container = attribute(ref(), name)
-                for key in keys:
+                for key in keys or ():
                     container = container[key]
-                if ids is not None:
-                    if content_ids(container) != ids:
+                if ids is None:
+                    if not isinstance(container, set) and _log_gained_members(container):
                         return False
-                elif not isinstance(container, set) and _log_gained_members(container):
+                elif content_ids((container,) if keys is None else container) != ids:
                     return False
         except (LookupError, TypeError, AttributeError):
             return False

@@ -61,7 +61,7 @@ class Jitted(Transformed, Generic[P, R]):
                 if traces:
                     trace = traces[0]
                     guards, program = trace.guards, trace.program
-                    is_current = guards.checked_at == epochs.structure and not guards.containers
+                    is_current = guards.checked_at == epochs.structure and not guards.unannounced
                     if program is not None and (is_current or guards.hold_outside_frames()):
                         try:
                             return trace.build(program.run(arrays))

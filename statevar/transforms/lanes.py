@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from statevar.core.containers import VarDict, VarList
 from statevar.core.stack import VariableStack
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
-from statevar.errors import ShapeError, StateError
+from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
 
@@ -49,6 +50,15 @@ def common_length(lengths: list[tuple[object, int]], transform: str) -> int:
                 f"{length} and {other} has {other_length}."
             )
     return length
+
+
+def refuse_loose_arrays(names: Iterable[str]) -> None:
+    """Only variables are sliced again later, so a plain array must not be stacked with them."""
+    for name in names:
+        raise TraceError(
+            f"Cannot stack the returned module: its attribute {name} is a plain array that may "
+            "differ by lane or step. Hold it in an sv.Parameter, or make a constant with NumPy."
+        )
 
 
 def values_of_outer(result: Any, since: int) -> Any:

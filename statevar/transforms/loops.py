@@ -22,7 +22,13 @@ from statevar.transforms.arguments import Split
 from statevar.transforms.capture import commit, read_all
 from statevar.transforms.carry import Carry, like
 from statevar.transforms.jit import compiled_by_function
-from statevar.transforms.lanes import checked_axis, common_length, splittable_cells, values_of_outer
+from statevar.transforms.lanes import (
+    checked_axis,
+    common_length,
+    refuse_loose_arrays,
+    splittable_cells,
+    values_of_outer,
+)
 from statevar.transforms.progress import scan_with_bar
 from statevar.transforms.wrapper import api_boundary, require_callable
 
@@ -110,6 +116,7 @@ def _scan(functions: Any, options: Any, init: Any, xs: Any) -> Any:
 
     step.__name__ = getattr(f, "__name__", "body")
     staged, _outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
+    refuse_loose_arrays(staged.blueprint.loose.values())
     stacks = set(sliced)
     carried = [cell for cell in staged.writes if cell not in stacks]
     restacked = [cell for cell in staged.writes if cell in stacks]

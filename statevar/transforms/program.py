@@ -218,9 +218,10 @@ def _states(staged: Staged) -> tuple[list[Cell], list[State]]:
     # In order of birth, so that steps which share variables also share their packs.
     cells, states = sorted(inputs | outputs, key=lambda cell: cell.born), []
     for cell in cells:
-        new = staged.write_avals[outputs[cell]] if cell in outputs else cell.aval
-        keeps_type = (new.shape, new.dtype) == (cell.aval.shape, cell.aval.dtype)
-        aval = cell.aval if keeps_type else new
+        old: Any = staged.jaxpr.invars[inputs[cell]].aval if cell in inputs else None
+        new = staged.write_avals[outputs[cell]] if cell in outputs else old
+        keeps_type = old is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
+        aval = old if keeps_type else new
         states.append(
             State(inputs.get(cell), outputs.get(cell), aval, keeps_type, cell.layout.sharding)
         )

@@ -22,7 +22,7 @@ from statevar.graph.filters import variables
 from statevar.transforms.arguments import Split, mark_static, spread
 from statevar.transforms.capture import StagingFrame, commit, stage
 from statevar.transforms.jit import Jitted
-from statevar.transforms.lanes import values_of_outer
+from statevar.transforms.lanes import refuse_loose_arrays, values_of_outer
 from statevar.transforms.wrapper import (
     api_boundary,
     is_method,
@@ -139,6 +139,7 @@ def shard_map(f: Any = None, *, mesh: Any, in_specs: Any, out_specs: Any) -> Any
             split.arrays
         )
         staged, _outer = found
+        refuse_loose_arrays(staged.blueprint.loose.values())
         values = [access.read(cell) for cell in staged.reads]
 
         def body(values: list[Any], arrays: list[Any]) -> Any:

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from statevar.core.attributes import attributes
 from statevar.core.containers import VarDict, VarList
 from statevar.core.watch import MEMBERS
 from statevar.graph.blueprint import STATEFUL, is_bound_method
-from statevar.graph.module import Module, attribute, own_attributes
+from statevar.graph.module import MISSING, Module, attribute, own_attributes
 
 #: Containers that can change without telling anyone.
 PLAIN = (list, dict, set)
@@ -77,18 +78,35 @@ def plain_containers(owner: Any, what: str) -> list[tuple[tuple[Any, ...], Any]]
     state = observed(owner, what)
     roots = state.items() if what == MEMBERS else [(what, state)]
     found, seen = [], set()
-    pending: list[Any] = [((name,), value) for name, value in roots]
-    for keys, value in pending:
+    pending: list[Any] = [((name,), value, False) for name, value in roots]
+    for keys, value, in_plain in pending:
         is_container = isinstance(value, (*PLAIN, tuple)) and not isinstance(value, STATEFUL)
         if not is_container or id(value) in seen:
             continue
         seen.add(id(value))
-        if not isinstance(value, tuple):
+        # A tuple cannot change, but one in a list can be replaced by another at the same address.
+        if not isinstance(value, tuple) or in_plain:
             found.append((keys, value))
+        in_plain = in_plain or not isinstance(value, tuple)
         if not isinstance(value, set) and (what != MEMBERS or holds_members(value)):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            pending += [((*keys, k), v) for k, v in items if isinstance(v, (*PLAIN, tuple))]
+            pending += [
+                ((*keys, k), v, in_plain) for k, v in items if isinstance(v, (*PLAIN, tuple))
+            ]
     return found
+
+
+def is_class_setting(owner: Any, name: str) -> bool:
+    """Whether `name` is data that a module takes from its class."""
+    if not isinstance(owner, Module) or name in ("training", "__dict__", MEMBERS):
+        return False
+    value = attribute(owner, name)
+    is_data = value is not MISSING and not hasattr(type(value), "__get__")
+    return is_data and name not in attribute(owner, "__dict__") and name not in attributes(owner)
+
+
+def contents(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else [*container]
 
 
 def content_ids(container: Any) -> list[int]:

@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import pickle
+import types
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,18 @@ def test_two_variables_never_share_a_path():
     assert len(sv.variables(target)) == len(keys) + 1
     model = Box(blocks=[Box(w=one())])
     assert list(sv.variables(sv.variables(model))) == ["blocks.0.w"]
+
+
+def test_state_that_has_no_path_is_pointed_out():
+    root = Box(helper=types.SimpleNamespace(w=one(sv.TrainVar)))
+    with pytest.warns(UserWarning, match="TrainVar inside a SimpleNamespace has no path"):
+        sv.variables(root)
+    root.w = root.helper.w
+    assert list(sv.variables(root)) == ["w"]
+    from flax import nnx
+
+    with pytest.warns(UserWarning, match="from_nnx"):
+        sv.variables(Box(layers=[nnx.Linear(1, 1, rngs=nnx.Rngs(0))]))
 
 
 def test_a_plain_object_is_no_target():

@@ -1,6 +1,7 @@
 import gc
 import inspect
 import traceback
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,6 +125,47 @@ def test_a_list_changed_through_an_alias_is_seen():
     assert net.compiled(1.0) == net.compiled(1.0) == 4
     alias.append(Scale(3))
     assert net.compiled(1.0) == 8
+
+
+def test_an_item_replaced_at_the_same_address_is_seen():
+    net = Net()
+    net.pairs, net.calls = [(0.0, 1.0)], [net.layers[0].__call__]
+    read = sv.jit(lambda: net.calls[0](sum(a * b for a, b in net.pairs)))
+    for a in (1.0, 2.0, 3.0):
+        read(), read()
+        net.pairs.pop()
+        net.pairs.append((a, 1.0))
+        assert read() == 2 * a
+    other = Scale(5)
+    read()
+    net.calls.clear()
+    net.calls.append(other.__call__)
+    assert read() == 15
+
+
+def test_a_class_attribute_is_seen():
+    class Leaky(sv.Module):
+        rate = 1.0
+
+    model = Leaky()
+    read = sv.jit(lambda: model.rate)
+    assert read() == read() == 1
+    Leaky.rate = 2.0
+    assert read() == 2
+
+
+def test_closures_and_helpers_of_a_returned_module_follow_it():
+    @sv.jit
+    def build():
+        net = Scale(2)
+        net.twice, net.tags = lambda x: net(net(x)), set()
+        net.helper = types.SimpleNamespace(w=net.w)
+        return net
+
+    a, b = build().eval(), build()
+    a.tags.add(1)
+    assert (a.twice(1.0), b.twice(1.0), b.tags) == (304, 4, set())
+    assert a.helper.w is a.w
 
 
 def test_only_new_configurations_are_traced():

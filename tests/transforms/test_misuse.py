@@ -118,10 +118,16 @@ def test_a_derivative_rule_may_not_touch_a_variable(name, where):
         DIFFERENTIATE[name](surrogate(where, lambda: v.value))(1.0)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIATE)
+def test_a_variable_has_no_value_at_compile_time():
+    v = sv.Variable(1.0)
+    with pytest.raises(sv.TraceError, match="not known while tracing"):
+        sv.jit(jax.ensure_compile_time_eval()(lambda: v * 2))()
+
+
+@pytest.mark.parametrize("outer", [*DIFFERENTIATE.values(), lambda f: jax.grad(sv.jit(f))])
 @pytest.mark.parametrize("where", ["forward", "backward", "jvp"])
-def test_an_attribute_that_only_a_rule_reads_is_watched(name, where):
+def test_an_attribute_that_only_a_rule_reads_is_watched(outer, where):
     m = sv.Module()
-    gradient = DIFFERENTIATE[name](surrogate(where, lambda: m.slope))
+    gradient = outer(surrogate(where, lambda: m.slope))
     for m.slope in (2.0, 3.0):
         assert gradient(1.0) == m.slope

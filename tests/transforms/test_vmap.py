@@ -87,6 +87,20 @@ def test_an_ensemble_is_made_trained_and_evaluated():
         assert_allclose(outputs[seed], model(XS), rtol=1e-5)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, sv.jit], ids=["plain", "jit"])
+def test_plain_arrays_on_a_stacked_module_are_shared_or_refused(wrap):
+    def make(seed, per_lane=False):
+        model = Linear(seed)
+        model.mask = jnp.array([1.0, 0.0]) * (seed if per_lane else 1)
+        return model
+
+    models = wrap(sv.vmap(make))(jnp.arange(3))
+    assert_allclose(sv.vmap(lambda m: (m.w * m.mask).sum())(models), models.w[:, 0])
+    for stack in (sv.vmap, lambda f: lambda seeds: sv.for_loop(f, seeds)):
+        with pytest.raises(sv.TraceError, match=r"Linear\.mask.*sv\.Parameter"):
+            wrap(stack(lambda seed: make(seed, per_lane=True)))(jnp.arange(3))
+
+
 def test_loops_and_branches_differ_by_lane():
     steps = sv.Variable(3)
 
