@@ -32,11 +32,12 @@ class Network(sv.Module):
             self.groups.append(Group(self, self.groups[-1] if self.groups else None))
 
 
-def seconds(work):
+def seconds(work, calls):
     gc.collect()
     start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    for _ in range(calls):
+        work()
+    return (time.perf_counter() - start) / calls
 
 
 def measure(path, model, repeats, **options):
@@ -45,7 +46,9 @@ def measure(path, model, repeats, **options):
         lambda: sv.save_model(path, model, overwrite=True, **options),
         lambda: sv.load_model(path),
     )
-    return [min(seconds(work) for _ in range(repeats)) for work in works]
+    # Both sizes are timed over as many modules, or only the small one could dodge a noisy spell.
+    calls = 10_000 // len(model.groups)
+    return [min(seconds(work, calls) for _ in range(repeats)) for work in works]
 
 
 def main():
@@ -56,7 +59,7 @@ def main():
     print(f"{'':22}{'1,000':>9}{'10,000':>9}{'ratio':>7}  (target: at most {MOST_GROWTH})")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model"
-        measure(path, Network(1), 1)  # imports Orbax
+        sv.save_model(path, Network(1))  # imports Orbax
         for format, combine in [("json", False), ("yaml", False), ("json", True)]:
             times = [measure(path, m, repeats, format=format, combine=combine) for m in models]
             for action, small, large in zip(("save", "load"), *times, strict=True):

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +37,21 @@ _MOST_SETTING_VALUES = 64
 _MOST_AXES = 32
 
 
+@contextlib.contextmanager
+def _hidden_variables_are_stored() -> Iterator[None]:
+    """A walk warns that variables in plain objects are not saved, but a model file has them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has no path, so", UserWarning)
+        yield
+
+
 def place_values(
     model: Any, arrays: list[tuple[Node, str, Any]], *, combine: bool, weights: bool
 ) -> dict[str, Any]:
     """Give each node its `$value` or `$stored`. Returns what the `ARRAYS` checkpoint must hold."""
     has_paths = isinstance(model, NODES) and not combine
-    paths = {id(v): path for path, v in Graph(model).variables.items()} if has_paths else {}
+    with _hidden_variables_are_stored():
+        paths = {id(v): path for path, v in Graph(model).variables.items()} if has_paths else {}
     inline: list[tuple[Node, Any]] = []
     others: dict[str, Any] = {}
     for node, path, obj in arrays:
@@ -89,7 +101,9 @@ class _Weights(Snapshot):
 
 def write_values(folder: Path, model: Any, has_weights: bool, others: dict[str, Any]) -> None:
     if has_weights:
-        Save(folder / WEIGHTS, _Weights(model)).run(show_progress=True)
+        with _hidden_variables_are_stored():
+            snapshot = _Weights(model)
+        Save(folder / WEIGHTS, snapshot).run(show_progress=True)
     if others:
         save(folder / ARRAYS, {name: _as_variable(obj) for name, obj in others.items()})
 

@@ -271,5 +271,6 @@ def _contents(x):
     if hasattr(x, "recipe"):
         return list(x.recipe)
     if getattr(x, "__closure__", None):
-        return [x.__code__, *(cell.cell_contents for cell in x.__closure__)]
+        filled = (cell for cell in x.__closure__ if not repr(cell).endswith("empty>"))
+        return [x.__code__, *(cell.cell_contents for cell in filled)]
     return None
