@@ -236,7 +236,7 @@ def accumulated_gradients(model, wrt, microbatches):
 def finetune(model, tokens, run, steps, *, shape=(4, 2, 64), learning_rate=2e-3):
     """Train the LoRA weights up to step `steps`, from the last checkpoint in `run` if there is one.
 
-    `shape` gives the microbatches in a step, the sequences in each, and the tokens in each of those.
+    `shape` gives the microbatches in a step, the sequences in each, and each sequence's tokens.
     """
     *batch, length = shape
     if len(tokens) < length:

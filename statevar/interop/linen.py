@@ -23,6 +23,7 @@ from statevar.errors import StateError
 from statevar.graph.module import Module
 from statevar.graph.paths import join
 from statevar.interop import inner_calls
+from statevar.interop.nested import map_leaves
 from statevar.interop.nnx_variables import axis_names, first_value
 
 #: Linen has no mode, only conventions: these names, and the value that each has in training.
@@ -117,7 +118,7 @@ class LinenModule(Module):
         trees = {name: getattr(self, name) for name in self._collections}
         given = jax.tree.map(_boxed_value, trees, is_leaf=_is_variable)
         splits = {name: jax.random.split(stream.value) for name, stream in self.rngs.items()}
-        args, kwargs = _unwrapped((args, kwargs))
+        args, kwargs = map_leaves((args, kwargs), unwrap)
         drawn: set[str] = set()
 
         def method(bound: nn.Module) -> Any:
@@ -177,12 +178,6 @@ def _forwarder(name: str) -> Callable[..., Any]:
 
 def _is_variable(value: Any) -> bool:
     return isinstance(value, Variable)
-
-
-def _unwrapped(value: Any) -> Any:
-    if type(value) is dict:  # `jax.tree.map` would sort the keys
-        return {key: _unwrapped(item) for key, item in value.items()}
-    return type(value)(map(_unwrapped, value)) if type(value) in (list, tuple) else unwrap(value)
 
 
 def _boxed_value(variable: Variable) -> Any:

@@ -7,7 +7,6 @@ and copies back what that changed. So a layer's settings are watched like any mo
 from __future__ import annotations
 
 import collections
-import copy
 import functools
 import inspect
 import types
@@ -26,6 +25,14 @@ from statevar.errors import StateError
 from statevar.graph.module import MISSING, Module, attribute, fill_module
 from statevar.graph.paths import Graph, join
 from statevar.interop import inner_calls
+from statevar.interop.nested import (
+    held_objects,
+    is_container,
+    items_of,
+    leaves_of,
+    map_leaves,
+    rebuilt,
+)
 from statevar.interop.nnx_variables import description, exported, imported, is_array, raw_value
 from statevar.transforms.snapshots import snapshot
 
@@ -52,7 +59,7 @@ class Mirror(Module):
             return super().__setattr__(name, value)
         if name == "training":
             self._set_mode(value)
-        elif any(isinstance(leaf, nnx.Pytree | nnx.Variable) for leaf in _leaves(value)):
+        elif any(isinstance(leaf, nnx.Pytree | nnx.Variable) for leaf in leaves_of(value)):
             value = Bridge().to_statevar(value, name)
         super().__setattr__(name, value)
         if name != "training" and name not in self._nnx_names:
@@ -118,11 +125,17 @@ def _mirror_class(nnx_type: type) -> Any:
         member = inspect.getattr_static(nnx_type, name)
         if isinstance(member, property | functools.cached_property):
             members[name] = _forwarded_property(name, member)
-        elif member is vars(nnx.List).get(name) or member is nnx.Dict.__getitem__:
-            members[name] = member  # these only get and set attributes, so they need no values
+        elif name not in ("insert", "__delitem__") and _is_accessor(name, member):
+            members[name] = member
         elif hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod):
             members[name] = _forwarded_method(name, member)
     return type(nnx_type.__name__, (Mirror,), members)
+
+
+def _is_accessor(name: str, member: Any) -> bool:
+    """Such a method only gets or sets attributes, so it runs on a mirror, even an abstract one."""
+    is_own = member is vars(nnx.List).get(name) or member is nnx.Dict.__getitem__
+    return is_own and inspect.isfunction(member)
 
 
 def _forwarded_method(name: str, original: Any) -> Any:
@@ -148,11 +161,11 @@ def run(mirror: Mirror, function: Callable[..., Any], *args: Any) -> Any:
     """`function(node, *args)` on the NNX object that `mirror` stands for."""
     bridge = Bridge(caller=mirror)
     node = bridge.to_nnx(mirror)
-    result = function(node, *_map(args, bridge.argument))
+    result = function(node, *map_leaves(args, bridge.argument))
     is_iterator = isinstance(result, Iterator)
     result = list(result) if is_iterator else result
-    bridge.copy_back()
-    result = _map(result, bridge.result)
+    bridge.copy_back(result)
+    result = map_leaves(result, bridge.result)
     return iter(result) if is_iterator else result
 
 
@@ -167,6 +180,7 @@ class Bridge:
         self._layers: list[tuple[Mirror, Any, dict[str, Any]]] = []
         self._variables: list[tuple[Variable, Any, Any, Any]] = []
         self._uses: collections.Counter[int] = collections.Counter()
+        self._in_use: set[int] = set()
         self._writes: dict[Variable, Any] = {}
 
     def argument(self, value: Any) -> Any:
@@ -178,7 +192,7 @@ class Bridge:
         return self.to_statevar(value, "the result") if is_state else value
 
     def to_nnx(self, value: Any) -> Any:
-        return _map(value, self._leaf_to_nnx)
+        return map_leaves(value, self._leaf_to_nnx)
 
     def _leaf_to_nnx(self, value: Any) -> Any:
         if isinstance(value, types.MethodType) and isinstance(value.__self__, Mirror):
@@ -209,14 +223,15 @@ class Bridge:
         names, data = mirror._nnx_names, mirror._nnx_data
         for name in (name for name in attributes(mirror) if name in names):
             value = self.to_nnx(getattr(mirror, name))
-            if name in data or any(map(nnx.is_data, _leaves(value))):
+            if name in data or any(map(nnx.is_data, leaves_of(value))):
                 nnx.Pytree.__setattr__(node, name, nnx.data(None))
             vars(node)[name] = value
-        self._layers.append((mirror, node, _map(_fields(node), lambda leaf: leaf)))
+        self._layers.append((mirror, node, map_leaves(_fields(node), lambda leaf: leaf)))
         return node
 
-    def copy_back(self) -> None:
+    def copy_back(self, result: Any) -> None:
         """Give the mirrors what Flax changed in the NNX objects, and nothing else."""
+        self._in_use = _reachable([result, *(node for _, node, _ in self._layers)])
         for variable, node, value, described in self._variables:
             if description(node) != described:
                 raise StateError(
@@ -257,12 +272,18 @@ class Bridge:
             return self._mirror(value, path)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nnx.Pytree):
             return getattr(self.to_statevar(value.__self__, path), value.__name__)
-        if _is_container(value):
-            olds = dict(_items(old)) if _is_container(old) else {}
-            return _rebuilt(
+        if is_container(value):
+            olds = dict(items_of(old)) if is_container(old) else {}
+            return rebuilt(
                 value, lambda k, item: self.to_statevar(item, join(path, str(k)), olds.get(k))
             )
-        _refuse_hidden_state(value, path)
+        # State that no path reaches would be neither trained nor saved.
+        for _ in held_objects(value, (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream)):
+            raise StateError(
+                f"Cannot carry over {path!r}: it is a {type(value).__name__} that holds NNX state "
+                "out of reach. Use a method in place of a closure, and nnx.List, nnx.Dict or a "
+                "module in place of any other container."
+            )
         return value
 
     def _variable(self, source: Any, path: str, old: Any) -> Variable:
@@ -272,18 +293,24 @@ class Bridge:
         variable = imported(source, path)
         # `self.cache = nnx.Cache(zeros)` is how NNX resets state, and must work under `jit`.
         fits = node is not None and (variable.shape, variable.dtype) == (old.shape, old.dtype)
-        if fits and self._uses[id(old)] == 1 and description(node) == description(source):
+        if fits and description(node) == description(source) and self._is_free(old, node):
             self._writes[old], variable = variable.value, old
         if isinstance(source, nnx.Variable):
             self._ours[id(source)] = source, variable
         return variable
+
+    def _is_free(self, variable: Variable, node: Any) -> bool:
+        """Whether nothing but the attribute that Flax rebound would see a new value."""
+        owners = [ref for ref, _ in variable._cell.links if ref() is not None]
+        has_moved = isinstance(node, nnx.Variable) and id(node) in self._in_use
+        return self._uses[id(variable)] == 1 and len(owners) <= 1 and not has_moved
 
     def _mirror(self, node: Any, path: str) -> Mirror:
         mirror = _blank(type(node))
         self._ours[id(node)] = node, mirror
         own = {name: self.to_statevar(v, join(path, name)) for name, v in _fields(node).items()}
         flags = [getattr(node, flag) for flag in _EVAL_FLAGS if flag in own]
-        below = [leaf for leaf in _leaves(own) if isinstance(leaf, Mirror)]
+        below = [leaf for leaf in leaves_of(own) if isinstance(leaf, Mirror)]
         # Only modules with flags somewhere below them have a mode of their own to pass up.
         modes = [not flag for flag in flags if isinstance(flag, bool | np.bool_)]
         modes += [m.training for m in below if "training" in attributes(m)]
@@ -314,60 +341,21 @@ def _fields(node: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(node).items() if name not in _BOOKKEEPING}
 
 
+def _reachable(pending: list[Any]) -> set[int]:
+    found = set()
+    while pending:
+        for leaf in leaves_of(pending.pop()):
+            if id(leaf) not in found:
+                found.add(id(leaf))
+                pending += [_fields(leaf)] if isinstance(leaf, nnx.Pytree) else []
+    return found
+
+
 def _data_names(node: Any) -> frozenset[str]:
     if not jax.tree_util.is_tree_node(type(node)):
         return frozenset()
     children, _ = jax.tree_util.flatten_one_level_with_keys(node)
     return frozenset(jax.tree_util.keystr((key,), simple=True) for key, _ in children)
-
-
-def _refuse_hidden_state(value: Any, path: str) -> None:
-    """State that no path reaches would be neither trained nor saved."""
-    held = [value]
-    if isinstance(value, functools.partial):
-        held = [value.func, value.args, value.keywords]
-    elif isinstance(value, types.FunctionType):
-        held = [inspect.getclosurevars(value).nonlocals, value.__defaults__]
-    state = nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream
-    for leaf in jax.tree.leaves(held, is_leaf=lambda x: isinstance(x, state)):
-        if isinstance(getattr(leaf, "__self__", None), state) or isinstance(leaf, state):
-            raise StateError(
-                f"Cannot carry over {path!r}: it is a {type(value).__name__} that holds NNX state "
-                "out of reach. Use a method in place of a closure, and nnx.List, nnx.Dict or a "
-                "module in place of any other container."
-            )
-
-
-def _is_container(value: Any) -> bool:
-    if isinstance(value, tuple):
-        return type(value) is tuple or hasattr(value, "_fields")
-    return type(value) in (list, dict, collections.OrderedDict, collections.defaultdict)
-
-
-def _items(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else enumerate(container)
-
-
-def _rebuilt(container: Any, convert: Callable[[Any, Any], Any]) -> Any:
-    """Unlike `jax.tree.map`, this keeps the order of a dict."""
-    items = {key: convert(key, item) for key, item in _items(container)}
-    if isinstance(container, dict):
-        twin = copy.copy(container)
-        twin.update(items)
-        return twin
-    return getattr(container, "_make", type(container))(items.values())
-
-
-def _map(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if _is_container(value):
-        return _rebuilt(value, lambda _, item: _map(item, convert))
-    return convert(value)
-
-
-def _leaves(value: Any) -> list[Any]:
-    if not _is_container(value):
-        return [value]
-    return [leaf for _, item in _items(value) for leaf in _leaves(item)]
 
 
 def _same(a: Any, b: Any) -> bool:

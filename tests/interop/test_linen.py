@@ -53,9 +53,25 @@ class Small(nn.Module):
         return self.dense(x)
 
 
+def initialized(module, x):
+    """Flax's own initializers take longer to compile than the tests take to run."""
+    rng = np.random.default_rng(0)
+
+    def fill(path, like):
+        is_param = path[0].key == "params"
+        value = (
+            rng.normal(0, 0.5, like.shape)
+            if is_param
+            else np.full(like.shape, path[-1].key == "var")
+        )
+        return jnp.asarray(value.astype(like.dtype))
+
+    return jax.tree.map_with_path(fill, jax.eval_shape(module.init, KEY, x))
+
+
 @pytest.fixture(scope="module")
 def first():
-    return jax.jit(Small().init)(KEY, X)
+    return initialized(Small(), X)
 
 
 @pytest.fixture
@@ -87,7 +103,7 @@ def train_call(variables, key):
 )
 def test_twenty_training_steps_match_flax(module, shape):
     x = np.random.default_rng(1).normal(size=shape).astype(np.float32)
-    variables, key, tx = jax.jit(module.init)(KEY, x), KEY, optax.sgd(0.05, momentum=0.9)
+    variables, key, tx = initialized(module, x), KEY, optax.sgd(0.05, momentum=0.9)
     model = sv.from_linen(module, variables, rngs={"dropout": KEY})
     optimizer, momentum = sv.Optimizer(model, tx), tx.init(variables["params"])
 
@@ -127,7 +143,7 @@ def test_twenty_training_steps_match_flax(module, shape):
 def test_decoding_with_a_cache_matches_flax_and_the_whole_sequence():
     x = np.random.default_rng(1).normal(size=(2, 5, 4)).astype(np.float32)
     module, tokens = Attention(decode=True), x.swapaxes(0, 1)[:, :, None]
-    variables = jax.jit(module.init)(KEY, x)
+    variables = initialized(module, x)
     model = sv.from_linen(module, variables)
     whole = jax.jit(Attention().apply)({"params": variables["params"]}, x)
     np.testing.assert_allclose(sv.for_loop(model, tokens)[:, :, 0].swapaxes(0, 1), whole, atol=1e-5)
@@ -164,12 +180,14 @@ def test_the_mode_fills_a_flag_that_is_not_given(model, first):
 def test_the_mode_sets_fields_and_keeps_shared_layers_shared(compilations):
     shared = nn.Sequential([nn.Dense(3), nn.Dropout(0.5, deterministic=False)])
     module = nn.Sequential([shared, shared])
-    variables = module.init(KEY, X)
+    variables = initialized(module, X)
     model = sv.from_linen(module, variables, rngs=0)
     call, dense = sv.jit(model.__call__), variables["params"]["layers_0"]["layers_0"]
     assert (call(X) == 0).any()
     model.eval()
-    np.testing.assert_allclose(call(X), X @ dense["kernel"] @ dense["kernel"], atol=1e-5)
+    np.testing.assert_allclose(
+        call(X), (X @ dense["kernel"] + dense["bias"]) @ dense["kernel"] + dense["bias"], atol=1e-5
+    )
     model.train(), call(X), compilations.clear()
     model.eval(), call(X)
     assert not compilations
@@ -219,7 +237,7 @@ def test_a_checkpoint_restores_into_an_abstract_model(model, tmp_path):
 
 @pytest.mark.parametrize("annotate", [nn.with_partitioning, nn.with_logical_partitioning])
 def test_partitioning_names_become_axis_names(annotate):
-    module = nn.Dense(8, kernel_init=annotate(nn.initializers.lecun_normal(), (None, "hidden")))
+    module = nn.Dense(8, kernel_init=annotate(nn.initializers.ones, (None, "hidden")))
     variables = module.init(KEY, X)
     model = sv.from_linen(module, variables)
     mesh = jax.make_mesh((8,), ("model",), (jax.sharding.AxisType.Auto,))

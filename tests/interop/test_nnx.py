@@ -17,14 +17,21 @@ from statevar.interop import inner_calls
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
 
 
+def init(key, shape, dtype=np.float32):
+    """Flax's own initializers take longer to compile than the tests take to run."""
+    return jnp.asarray(
+        np.random.default_rng(jax.random.key_data(key).tolist()).normal(0, 0.5, shape), dtype
+    )
+
+
 class ConvNet(nnx.Module):
     input_shape = (4, 5, 5, 1)
 
     def __init__(self, rngs):
-        self.conv = nnx.Conv(1, 3, (3, 3), use_bias=False, rngs=rngs)
+        self.conv = nnx.Conv(1, 3, (3, 3), use_bias=False, kernel_init=init, rngs=rngs)
         self.norm = nnx.BatchNorm(3, rngs=rngs)
         self.drop = nnx.Dropout(0.3, rngs=rngs)
-        self.head = nnx.Linear(3, 2, rngs=rngs)
+        self.head = nnx.Linear(3, 2, kernel_init=init, rngs=rngs)
 
     def __call__(self, x):
         return self.head(self.drop(nnx.relu(self.norm(self.conv(x)))).mean((1, 2)))
@@ -34,7 +41,7 @@ class Attention(nnx.Module):
     input_shape = (2, 5, 4)
 
     def __init__(self, rngs):
-        self.attention = nnx.MultiHeadAttention(2, 4, decode=False, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, 4, decode=False, kernel_init=init, rngs=rngs)
         self.norm = nnx.LayerNorm(4, rngs=rngs)
 
     def __call__(self, x):
@@ -45,7 +52,8 @@ class Lstm(nnx.Module):
     input_shape = (2, 5, 3)
 
     def __init__(self, rngs):
-        self.rnn = nnx.RNN(nnx.LSTMCell(3, 4, rngs=rngs), rngs=rngs)
+        cell = nnx.LSTMCell(3, 4, kernel_init=init, recurrent_kernel_init=init, rngs=rngs)
+        self.rnn = nnx.RNN(cell, rngs=rngs)
 
     def __call__(self, x):
         return self.rnn(x)
@@ -225,7 +233,8 @@ def test_a_statevar_module_can_replace_a_layer():
 
     model = sv.from_nnx(nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.relu))
     model.layers[1] = Double()
-    assert len(model.layers) == 2 and [type(m).__name__ for m in model] == ["Linear", "Double"]
+    assert len(model.layers) == 2
+    assert [type(m).__name__ for m in model.layers] == ["Linear", "Double"]
     grads = sv.jit(sv.grad(lambda: model(X).sum(), wrt=model))()
     np.testing.assert_allclose(grads["layers.1.factor"], model.layers[0](X).sum(), rtol=1e-5)
 
@@ -261,7 +270,7 @@ def test_lanes_draw_their_own_masks_and_the_stream_moves_on():
 def test_batch_statistics_that_differ_by_lane_are_refused():
     model, _ = pair()
     with pytest.raises(sv.TraceError, match=r"norm\.mean"):
-        sv.vmap(model)(np.stack([X, 2 * X]))
+        sv.jit(sv.vmap(model))(np.stack([X, 2 * X]))
     assert model.drop.rngs.count.value == 0
 
 
@@ -343,9 +352,8 @@ def test_a_checkpoint_restores_into_an_abstract_model(tmp_path):
 
 
 def annotated(names):
-    init = nnx.with_partitioning(nnx.initializers.lecun_normal(), names)
     with nnx.use_eager_sharding(False):
-        return nnx.Linear(3, 8, kernel_init=init, rngs=nnx.Rngs(0))
+        return nnx.Linear(3, 8, kernel_init=nnx.with_partitioning(init, names), rngs=nnx.Rngs(0))
 
 
 def test_sharding_names_become_axis_names():
@@ -371,16 +379,55 @@ class Box:
         lambda m: nnx.Variable(None),
         lambda m: nnx.Param(jnp.ones(1), ref=True),
         lambda m: lambda x: m.linear(x),
+        lambda m: jax.jit(lambda x: m.linear(x)),
         lambda m: nnx.data(Box(m.linear)),
         lambda m: annotated((None, ("a", "b"))),
     ],
-    ids=["tuple", "none", "ref", "closure", "dataclass", "two names"],
+    ids=["tuple", "none", "ref", "closure", "jitted closure", "dataclass", "two names"],
 )
 def test_what_cannot_be_carried_over_is_refused_by_name(make):
     reference = Small(nnx.Rngs(0))
     reference.norm.odd = make(reference)
     with pytest.raises(sv.StateError, match=r"'norm\.odd"):
         sv.from_nnx(reference)
+
+
+def test_a_variable_that_moved_or_is_tied_is_not_overwritten():
+    values = sv.from_nnx(nnx.List([nnx.Param(np.float32(1)), nnx.Param(np.float32(2))]))
+    values.insert(0, nnx.Param(np.float32(5)))
+    assert [float(v) for v in values] == [5, 1, 2]
+
+    class Holder(nnx.Module):
+        def __init__(self, variable):
+            self.variable = variable
+
+        def reset(self):
+            self.variable = nnx.Cache(np.float32(0))
+
+    shared = nnx.Cache(np.float32(1))
+    first, second = sv.from_nnx([Holder(shared), Holder(shared)])
+    first.reset()
+    assert (first.variable.value, second.variable.value) == (0, 1)
+
+
+def test_a_method_may_not_change_metadata():
+    class Marker(nnx.Linear):
+        def mark(self):
+            self.bias[...] += 1
+            self.kernel.set_metadata(seen=True)
+
+    model = sv.from_nnx(Marker(3, 3, rngs=nnx.Rngs(0)))
+    with pytest.raises(sv.StateError, match="metadata of TrainVar 'kernel'"):
+        model.mark()
+    assert not model.bias.any()
+
+
+def test_devices_draw_their_own_masks():
+    drop = sv.from_nnx(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
+    mapped = sv.shard_map(drop, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    masks = np.concatenate([np.asarray(mapped(np.ones((8, 64), np.float32))) for _ in range(2)])
+    assert len(np.unique(masks, axis=0)) == 16
 
 
 def test_a_bound_method_follows_the_copy():
