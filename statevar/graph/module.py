@@ -86,10 +86,13 @@ class Module:
         elif may_change(self):
             if isinstance(old, Variable) and isinstance(value, Variable) and value is not old:
                 _refuse_ambiguous_tie(self, name, value)
+            if value is old and isinstance(value, np.ndarray):
+                # After `self.table *= 2`. Our guards and JAX's caches both know arrays by id.
+                value = value.view()
             object.__setattr__(self, name, value)
             _link_members(self, name, value)
             _note_rebinding(self, name, old, value)
-        elif value is not old and not _is_same_setting(value, old):
+        elif not _is_same_setting(value, old):
             raise changed_in_trace(f"{type(self).__name__}.{name}")
 
     # Set apart so that type checkers go on checking the attributes of subclasses.
@@ -221,6 +224,8 @@ def _is_array_data(value: Any) -> bool:
 
 
 def _is_same_setting(a: Any, b: Any) -> bool:
+    if a is b:
+        return not isinstance(a, np.ndarray)
     return type(a) is type(b) and isinstance(a, int | float | str) and repr(a) == repr(b)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
+import itertools
 import json
 import re
 import sys
@@ -24,8 +25,10 @@ from statevar.graph.module import NODES, Module, own_attributes
 #: The path of a target that is itself a variable.
 ROOT_PATH = "value"
 
-# Cross-links multiply paths without limit, so only the shortest ones to each object are followed.
+# Cross-links multiply paths without limit, so an object is entered by its shortest paths only:
+# at most this many, and none that is this many steps longer than it need be.
 _MOST_ALIASES = 256
+_LONGEST_DETOUR = 6
 
 
 _DATA = frozenset({bool, int, float, str, type(None)})
@@ -119,9 +122,13 @@ class Graph:
         self._target: Any = target
         self._edges: dict[int, dict[str, Any]] = {}
         found: list[tuple[str, Any]] = []
+        self._depths: dict[int, int] = {}
         opaque: list[Any] = []
         level = {id(target): ("", target)}
-        while level:
+        for depth in itertools.count():
+            if not level:
+                break
+            self._depths.update(dict.fromkeys(level, depth))
             found += level.values()
             self._edges.update({key: children(node, opaque) for key, (_, node) in level.items()})
             parents, level = level, {}
@@ -185,7 +192,8 @@ class Graph:
                 if id(child) in aliases and step != aliases[id(child)][0]:
                     aliases[id(child)].append(step)
                 visits[id(child)] += 1
-                if self._edges[id(child)] and visits[id(child)] <= _MOST_ALIASES:
+                is_direct = len(trail) <= self._depths[id(child)] + _LONGEST_DETOUR
+                if is_direct and self._edges[id(child)] and visits[id(child)] <= _MOST_ALIASES:
                     pending.append((step, (*trail, id(child))))
         return aliases
 

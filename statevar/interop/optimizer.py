@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 import weakref
 from typing import Any
 
@@ -12,6 +14,7 @@ import optax
 
 from statevar.core import access
 from statevar.core.arraylike import unwrap
+from statevar.core.containers import VarDict
 from statevar.core.convert import checked, placed
 from statevar.core.variable import TrainVar, Variable, is_abstract
 from statevar.core.view import VariableView
@@ -30,16 +33,19 @@ class Optimizer(Module):
     Args:
         target: A variable, a module or a container of them.
         tx: An Optax transformation, or a factory such as `optax.adam`.
-        **settings: The factory's arguments. An optimizer made this way can go in a model file.
+        **settings: The factory's arguments. They may be variables, or be changed later in
+            `settings`. An optimizer made this way can go in a model file.
 
     Attributes:
         step: A variable that counts the updates.
         state: The transformation's state, as variables in nested dicts.
     """
 
-    _unwalked = frozenset({"target", "factory", "settings", "_tx", "_params", "_slots", "_tree"})
+    _unwalked = frozenset({"target", "factory", "settings", "_tx", "_params", "_places", "_tree"})
 
     _tree: Any
+    _tx: Any
+    factory: Any
 
     def __init__(self, target: Any, tx: Any, /, **settings: Any) -> None:
         is_ready = hasattr(tx, "init") and hasattr(tx, "update")
@@ -53,20 +59,23 @@ class Optimizer(Module):
         self.target = target
         self.factory = None if is_ready else tx
         self.settings = settings
-        self._tx = optax.with_extra_args_support(tx if is_ready else tx(**settings))
+        self._tx = tx if is_ready else None
         params = self._find_params()
         is_concrete = not any(map(is_abstract, params.values()))
         if is_concrete:
-            first = self._tx.init({path: param.value for path, param in params.items()})
+            first = self._transformation().init(
+                {path: param.value for path, param in params.items()}
+            )
         else:
             first = self._state_types(params)
-        self.state: dict[Any, Any] = {}
+        state: dict[Any, Any] = {}
         for keys, leaf in jax.tree.leaves_with_path(first):
             *parents, last = _state_path(keys)
-            branch = self.state
+            branch = state
             for key in parents:
                 branch = branch.setdefault(key, {})
             branch[last] = _state_variable(leaf, _parameter_of(keys, params), params)
+        self.state = _with_var_dicts(state)
         self.step = _state_variable(jnp.zeros((), jnp.int32), None, params)
         self._rebuild()
 
@@ -84,43 +93,44 @@ class Optimizer(Module):
 
     def _state_types(self, params: dict[str, Variable]) -> Any:
         types = {path: jax.ShapeDtypeStruct(v.shape, v.dtype) for path, v in params.items()}
-        return jax.eval_shape(self._tx.init, types)
+        return jax.eval_shape(self._transformation().init, types)
 
     def _rebuild(self) -> None:
         """Derive the private attributes from `target`, `factory`, `settings` and `state`."""
-        if not hasattr(self, "_tx"):
-            self._tx = optax.with_extra_args_support(self.factory(**self.settings))  # type: ignore[misc]
         params = self._find_params()
         leaves, self._tree = jax.tree.flatten_with_path(self._state_types(params))
-        slots = []
-        for keys, _ in leaves:
-            slot: Any = self.state
-            for key in _state_path(keys):
-                slot = slot[key]
-            slots.append(slot)
-        self._params, self._slots = tuple(params.items()), tuple(slots)
-        self._owners = tuple(_parameter_of(keys, params) for keys, _ in leaves)
+        self._params = tuple(params.items())
+        #: For each leaf of the state, its keys in `state` and the path of its parameter.
+        self._places = tuple((_state_path(keys), _parameter_of(keys, params)) for keys, _ in leaves)
         self._follow_params()
+
+    def _transformation(self) -> Any:
+        """Made anew at each use, so that a changed setting takes effect."""
+        if self.factory is None:
+            return optax.with_extra_args_support(self._tx)
+        settings = {name: unwrap(value) for name, value in self.settings.items()}
+        return optax.with_extra_args_support(self.factory(**settings))
+
+    def _slots(self) -> list[Variable]:
+        slots = [functools.reduce(operator.getitem, keys, self.state) for keys, _ in self._places]
+        for slot, (keys, _) in zip(slots, self._places, strict=True):
+            if not isinstance(slot, Variable):
+                raise StateError(
+                    f"The optimizer's state at {keys} is no longer a variable. Assign its .value."
+                )
+        return slots
 
     def _follow_params(self) -> None:
         """Have `shard` move each piece of state along with its parameter."""
-        params = dict(self._params)
-        for slot, owner in zip((*self._slots, self.step), (*self._owners, None), strict=True):
+        params, owners = dict(self._params), [owner for _, owner in self._places]
+        for slot, owner in zip((*self._slots(), self.step), (*owners, None), strict=True):
             cell = params[owner or next(iter(params))]._cell
             if cell.home == slot._cell.home:
                 living = (ref for ref in cell.followers if ref() is not None)
                 cell.followers = (*living, weakref.ref(slot))
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        if self.factory is not None:  # Optax's closures cannot be pickled, but its factories can
-            del state["_tx"]
-        return state
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_tx" not in state:
-            self._tx = optax.with_extra_args_support(state["factory"](**state["settings"]))
         self._follow_params()
 
     def update(self, grads: Any, **extra: Any) -> None:
@@ -146,10 +156,11 @@ class Optimizer(Module):
                 grad, param.shape, grad.dtype, None, f"the gradient of {path!r}"
             )
         values = {path: param.value for path, param in params.items()}
-        state = self._tree.unflatten([slot.value for slot in self._slots])
-        updates, state = self._tx.update(by_path, state, values, **extra)
+        slots = self._slots()
+        state = self._tree.unflatten([slot.value for slot in slots])
+        updates, state = self._transformation().update(by_path, state, values, **extra)
         values = optax.apply_updates(values, updates)
-        written = (*params.values(), *self._slots, self.step)
+        written = (*params.values(), *slots, self.step)
         new = (*(values[path] for path in params), *jax.tree.leaves(state), self.step.value + 1)
         access.write_all([variable._cell for variable in written], new)
 
@@ -168,8 +179,17 @@ def _parameter_of(keys: Any, params: dict[str, Variable]) -> str | None:
     return next((key for key in named if key in params), None)
 
 
-def _state_path(keys: Any) -> list[Any]:
-    return [_key(entry) for entry in keys] or ["value"]
+def _state_path(keys: Any) -> tuple[Any, ...]:
+    return tuple(map(_key, keys)) or ("value",)
+
+
+def _with_var_dicts(state: Any) -> Any:
+    """`state[key] = x` then assigns a value, and warm calls have fewer plain dicts to check."""
+    if not isinstance(state, dict):
+        return state
+    if all(isinstance(item, Variable) for item in state.values()):
+        return VarDict(state)
+    return {key: _with_var_dicts(item) for key, item in state.items()}
 
 
 def _state_variable(leaf: Any, owner: str | None, params: dict[str, Variable]) -> Variable:

@@ -151,7 +151,7 @@ def is_optimizer(cls: type) -> bool:
 
 def derived_attributes(optimizer: Any) -> set[str]:
     """What `Optimizer._rebuild` makes again."""
-    return {"_owners", *(name for name in type(optimizer)._unwalked if name.startswith("_"))}
+    return {name for name in type(optimizer)._unwalked if name.startswith("_")}
 
 
 def parts(obj: Any, most: int) -> Iterator[Any]:

@@ -177,7 +177,7 @@ class Decoder:
         try:
             optimizer._rebuild()
             expected = jax.tree.leaves(optimizer._state_types(dict(optimizer._params)))
-            fits = [slot.shape for slot in optimizer._slots] == [leaf.shape for leaf in expected]
+            fits = [slot.shape for slot in optimizer._slots()] == [leaf.shape for leaf in expected]
             fits = fits and len(expected) == len(Graph(optimizer.state).variables)
         except KeyError:
             fits = False

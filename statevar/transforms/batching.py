@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -16,8 +17,9 @@ from statevar.core.convert import Placeholder
 from statevar.core.random import fork
 from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.blueprint import is_stateful, take_apart
+from statevar.graph.filters import variables
 from statevar.transforms.arguments import Split, mark_static, spread
-from statevar.transforms.capture import TraceFrame, commit, read_all
+from statevar.transforms.capture import TraceFrame, commit
 from statevar.transforms.lanes import (
     checked_axis,
     common_length,
@@ -60,74 +62,72 @@ def vmap(
 
     def run(*args: Any, **kwargs: Any) -> Any:
         split = Split(mark_static(args, kwargs, is_method=has_self))
-        prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-        leaf_axes = split.spread((prefix, 0), "in_axes")
-        axes = _mapped_cells(mapped, split.leaves, leaf_axes)
-        moving = {i: leaf_axes[p] for i, p in enumerate(split.places) if leaf_axes[p] is not None}
-        values = read_all(list(axes))
-        lengths: list[tuple[object, int]] = [] if axis_size is None else [("axis_size", axis_size)]
-        lengths += [(cell, values[cell].shape[axis]) for cell, axis in axes.items()]
-        lengths += [("an argument", _length(split.arrays[i], axis)) for i, axis in moving.items()]
-        frame = _LaneFrame()
-        found: dict[str, Any] = {}
-
-        def lane(index: Any, state: list[Any], arrays: list[Any]) -> Any:
-            with frame:
-                frame.lane = index
-                for (cell, axis), value in zip(axes.items(), state, strict=True):
-                    frame.substitute(cell, value, access.typed(cell).layout.without_axis(axis))
-                given = dict(zip(moving, arrays, strict=True))
-                args, kwargs = split.join([given.get(i, a) for i, a in enumerate(split.arrays)])
-                result = values_of_outer(fun(*args, **kwargs), frame.opened)
-                outputs, blueprint, found["outer"] = take_apart(result, frame.opened)
-                writes, loose = frame.writes(), blueprint.loose
-                refuse_loose_arrays(
-                    name
-                    for i, name in loose.items()
-                    if _jax.differs_by_lane(outputs[i], frame.trace)
-                )
-            by_leaf = spread(out_axes, blueprint.tree, "out_axes")
-            found["axes"] = [axes.get(c) for c in writes] + [
-                None if i in loose else by_leaf[leaf] for i, leaf in enumerate(blueprint.owners)
-            ]
-            found["blueprint"], found["writes"] = blueprint, list(writes)
-            flat = [*writes.values(), *outputs]
-            # Which outputs there are is only known now, too late to give each its `out_axes`.
-            stacked = [None if a is None else x for x, a in zip(flat, found["axes"], strict=True)]
-            return stacked, [
-                x if a is None else None for x, a in zip(flat, found["axes"], strict=True)
-            ]
-
-        stacked, shared = jax.vmap(
-            lane,
-            in_axes=(0, list(axes.values()), list(moving.values())),
-            out_axes=(0, None),
-            axis_name=axis_name,
-            spmd_axis_name=spmd_axis_name,
-        )(
-            _lane_indices(
-                common_length(lengths, "vmap"),
-                [*values.values(), *split.arrays],
-                [*axes.values(), *(moving.get(i) for i in range(len(split.arrays)))],
-            ),
-            list(values.values()),
-            [split.arrays[i] for i in moving],
-        )
-        flat = [
-            same if axis is None else each if axis == 0 else jnp.moveaxis(each, 0, axis)
-            for each, same, axis in zip(stacked, shared, found["axes"], strict=True)
-        ]
-        count = len(found["writes"])
-        commit(dict(zip(found["writes"], flat, strict=False)))
-        return found["blueprint"].build(flat[count:], found["axes"][count:])
+        call = _Call(fun, split, tuple(in_axes) if isinstance(in_axes, list) else in_axes, mapped)
+        return call.run(out_axes, axis_size, axis_name=axis_name, spmd_axis_name=spmd_axis_name)
 
     return transformed(vmap, fun, run, **options)
 
 
-def _lane_indices(length: int, arrays: list[Any], axes: list[int | None]) -> Any:
+class _Call:
+    """One call. JAX maps the lane's index, the mapped variables and then the mapped arguments."""
+
+    def __init__(self, fun: Any, split: Split, in_axes: Any, mapped: Any) -> None:
+        self._fun, self._split, self._frame = fun, split, _LaneFrame()
+        by_leaf = split.spread((in_axes, 0), "in_axes")
+        self._cells = _mapped_cells(mapped, split.leaves, by_leaf)
+        axes = (by_leaf[place] for place in split.places)
+        self._arguments = {i: axis for i, axis in enumerate(axes) if axis is not None}
+
+    def run(self, out_axes: Any, axis_size: int | None, **options: Any) -> Any:
+        inputs = [*map(access.read, self._cells), *(self._split.arrays[i] for i in self._arguments)]
+        axes = [*self._cells.values(), *self._arguments.values()]
+        names = [*self._cells, *["an argument"] * len(self._arguments)]
+        lengths = list(zip(names, map(_length, inputs, axes), strict=True))
+        length = common_length(
+            lengths + [("axis_size", axis_size)] * (axis_size is not None), "vmap"
+        )
+        # Which outputs there are is only known inside, too late to give JAX an axis for each.
+        lanes = jax.vmap(functools.partial(self._lane, out_axes), (0, axes), (0, None), **options)
+        stacked, shared = lanes(_lane_indices(length, inputs, axes), inputs)
+        flat = [
+            same if axis is None else each if axis == 0 else jnp.moveaxis(each, 0, axis)
+            for each, same, axis in zip(stacked, shared, self._result_axes, strict=True)
+        ]
+        count = len(self._written)
+        commit(dict(zip(self._written, flat, strict=False)))
+        return self._blueprint.build(flat[count:], self._result_axes[count:])
+
+    def _lane(self, out_axes: Any, index: Any, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        with self._frame as frame:
+            frame.lane = index
+            for (cell, axis), value in zip(self._cells.items(), inputs, strict=False):
+                frame.substitute(cell, value, access.typed(cell).layout.without_axis(axis))
+            own = dict(zip(self._arguments, inputs[len(self._cells) :], strict=True))
+            args, kwargs = self._split.join(
+                [own.get(i, a) for i, a in enumerate(self._split.arrays)]
+            )
+            result = values_of_outer(self._fun(*args, **kwargs), frame.opened)
+            outputs, self._blueprint, self._outer = take_apart(result, frame.opened)
+            writes, loose = frame.writes(), self._blueprint.loose
+            refuse_loose_arrays(
+                loose[i] for i in loose if _jax.differs_by_lane(outputs[i], frame.trace)
+            )
+        by_leaf = spread(out_axes, self._blueprint.tree, "out_axes")
+        of_outputs = [
+            None if i in loose else by_leaf[j] for i, j in enumerate(self._blueprint.owners)
+        ]
+        self._written = list(writes)
+        self._result_axes: list[int | None] = [*map(self._cells.get, writes), *of_outputs]
+        pairs = list(zip((*writes.values(), *outputs), self._result_axes, strict=True))
+        return [None if a is None else x for x, a in pairs], [
+            x if a is None else None for x, a in pairs
+        ]
+
+
+def _lane_indices(length: int, arrays: list[Any], axes: list[int]) -> Any:
     """With explicit mesh axes, JAX wants every mapped input sharded alike along the lanes."""
     for array, axis in zip(arrays, axes, strict=True):
-        if axis is not None and isinstance(array, jax.Array):
+        if isinstance(array, jax.Array):
             sharding = array.aval.sharding
             if sharding.spec[axis] is not None:
                 on_mesh: Any = sharding if isinstance(array, _jax.Tracer) else array.sharding
@@ -158,12 +158,20 @@ def _mapped_cells(mapped: Any, leaves: list[Any], leaf_axes: list[Any]) -> dict[
                 "sv.variables(model, lambda path, v: v.batch_axis is not None)."
             )
         wanted += [(cell, axis or 0) for cell, axis in batch_axes.items()]
-    given: dict[int, Any] = {}
-    for leaf, axis in zip(leaves, leaf_axes, strict=True):
-        if is_stateful(leaf):
-            if (given.setdefault(id(leaf), axis) is None) != (axis is None):
-                raise StateError(f"{leaf!r} is passed twice, both mapped and not. Pass a clone.")
-            wanted += [(cell, axis) for cell in splittable_cells(leaf)] if axis is not None else []
+    targets = [
+        (leaf, axis) for leaf, axis in zip(leaves, leaf_axes, strict=True) if is_stateful(leaf)
+    ]
+    by_argument = [
+        (c, axis) for leaf, axis in targets if axis is not None for c in splittable_cells(leaf)
+    ]
+    if contested := {cell for cell, _ in by_argument} - {cell for cell, _ in wanted}:
+        for variable in variables([leaf for leaf, axis in targets if axis is None]).values():
+            if variable._cell in contested:
+                raise StateError(
+                    f"in_axes both maps and shares {variable._cell}. Pass its .value to map a "
+                    "copy, or name it in mapped= to map it everywhere."
+                )
+    wanted += by_argument
     axes: dict[Cell, int] = {}
     for cell, axis in wanted:
         if axes.setdefault(cell, checked_axis(cell, axis)) != checked_axis(cell, axis):

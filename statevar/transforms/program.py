@@ -6,30 +6,25 @@ import collections
 import contextlib
 import signal
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from itertools import chain, starmap
 from types import SimpleNamespace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from statevar.core.cell import Cell, Holder, buffer_lock, epochs
 from statevar.core.convert import Placeholder
-from statevar.transforms.buffers import KeyData, Mirror, Owned, Pack, Row, plain_array, private_copy
+from statevar.transforms.buffers import KeyData, Owned, plain_array
 from statevar.transforms.capture import Staged, commit
 from statevar.transforms.executable import (
-    Port,
     Signature,
-    State,
-    choose_ports,
     permission,
     shared_executable,
 )
 from statevar.transforms.fingerprint import Fingerprint
-from statevar.transforms.settings import settings
+from statevar.transforms.links import link_ports, raw_array
 
 _exhaust = collections.deque[Any](maxlen=0).extend
 
@@ -41,21 +36,13 @@ class Program:
         self, staged: Staged, fingerprint: Fingerprint, config: object, name: str, **signature: Any
     ) -> None:
         self._has_callbacks = fingerprint.has_callbacks
-        may_tune = not self._has_callbacks
-        cells, states = _states(staged)
-        may_pack = may_tune and settings.packing and jax.default_backend() == "cpu"
-        ports = choose_ports(states, may_tune and settings.donation, may_pack)
-        self._ports = [(port, [cells[i] for i in members]) for port, members in ports]
-        self._members = [tuple(map(weakref.ref, group)) for _, group in self._ports]
-        # How state rounds must not depend on what ran before, so only evaluation adapts to that.
-        if may_pack and not any(jnp.issubdtype(a.dtype, jnp.inexact) for a in staged.write_avals):
-            self._read_through_packs()
-        self._donates = any(port.form == "owned" for port, _ in ports)
+        self._links = link_ports(staged, may_tune=not self._has_callbacks)
+        self._donates = any(port.form == "owned" for port, _, _ in self._links)
         constants = {i: c for i, c in enumerate(staged.closure) if not isinstance(c, Cell)}
         self._constants = [_on_device(constant) for constant in constants.values()]
         self.executable = shared_executable(
             staged.jaxpr,
-            Signature(tuple(port for port, _ in self._ports), tuple(constants), **signature),
+            Signature(tuple(port for port, _, _ in self._links), tuple(constants), **signature),
             name,
             fingerprint.key and (fingerprint.key, config),
         )
@@ -69,26 +56,6 @@ class Program:
         # Arrays are fetched from and stored to `getattr(holder, name)`.
         self._sources: tuple[list[Any], list[str]] = [], []
         self._sinks: tuple[list[Any], list[str]] = [], []
-
-    def _read_through_packs(self) -> None:
-        """Take the variables that another step keeps packed as those packs."""
-        ports, members = [], []
-        readers: dict[Pack, dict[int, Any]] = {}
-        for (port, cells), refs in zip(self._ports, self._members, strict=True):
-            pack = None if port.outputs else Pack.holding(cells[0])
-            if pack is None:
-                ports.append((port, cells))
-                members.append(refs)
-            else:
-                readers.setdefault(pack, {})[cells[0].value.position] = port.inputs[0], cells[0]
-        for pack, rows in readers.items():
-            unread = None, next(iter(rows.values()))[1]
-            inputs, sources = zip(
-                *(rows.get(i, unread) for i in range(len(pack.members))), strict=True
-            )
-            ports.append((Port("pack", inputs, (), pack.array.dtype, None), list(sources)))
-            members.append(pack.members)
-        self._ports, self._members = ports, members
 
     def run(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if self._is_harmless:
@@ -142,16 +109,9 @@ class Program:
     def _bind(self) -> None:
         """Put each value in the form that its port needs."""
         # Written ports come first, so a later port that only reads finds its cell's final form.
-        places = [
-            _place(port, cells, members)
-            for (port, cells), members in zip(self._ports, self._members, strict=True)
-        ]
-        sources = [
-            place for place, (port, _) in zip(places, self._ports, strict=True) if port.inputs
-        ]
-        sinks = [
-            place for place, (port, _) in zip(places, self._ports, strict=True) if port.outputs
-        ]
+        places = [(link.port, link.place()) for link in self._links]
+        sources = [place for port, place in places if port.inputs]
+        sinks = [place for port, place in places if port.outputs]
         sources += [(SimpleNamespace(array=constant), "array") for constant in self._constants]
         is_lone = len(sinks) == 1 and sources == sinks and sinks[0][1] == "value"
         self._lone = sinks[0][0] if is_lone else None
@@ -163,7 +123,7 @@ class Program:
 
     def _adopt_types(self) -> bool:
         before = epochs.structure
-        for port, cells in self._ports:
+        for port, cells, _ in self._links:
             if port.outputs and port.form != "pack":
                 value = cells[0].value
                 cells[0].adopt_type(value.array if isinstance(value, Owned) else cells[0].shared())
@@ -174,10 +134,10 @@ class Program:
 
     def _run_with_callbacks(self, arguments: Sequence[Any]) -> list[Any]:
         """Callbacks may read variables, so no lock is held and nothing is stored until the end."""
-        inputs = [_raw(port, cells[0]) for port, cells in self._ports if port.inputs]
+        inputs = [raw_array(port, cells[0]) for port, cells, _ in self._links if port.inputs]
         results = jax.block_until_ready(self.executable(*inputs, *self._constants, *arguments))
         jax.effects_barrier()
-        written = [(port, cells[0]) for port, cells in self._ports if port.outputs]
+        written = [(port, cells[0]) for port, cells, _ in self._links if port.outputs]
         commit(
             {
                 cell: KeyData(array, port.dtype).share(cell) if port.form == "key" else array
@@ -188,7 +148,9 @@ class Program:
 
     def _run_on_copies(self, arguments: Sequence[Any]) -> list[Any]:
         """JAX's NaN checks raise after the step has run, when donated inputs are already gone."""
-        before = {cells[0]: plain_array(cells[0]) for p, cells in self._ports if p.form == "owned"}
+        before = {
+            cells[0]: plain_array(cells[0]) for p, cells, _ in self._links if p.form == "owned"
+        }
         try:
             return self._dispatch(arguments)
         except Exception:
@@ -196,7 +158,7 @@ class Program:
             raise
 
     def _mark_lost(self) -> None:
-        for _, (cell, *_) in self._ports:
+        for _, (cell, *_), _ in self._links:
             if isinstance(cell.value, Owned) and cell.value.array.is_deleted():
                 like = jax.ShapeDtypeStruct(cell.aval.shape, cell.aval.dtype)
                 cell.replace(
@@ -204,66 +166,12 @@ class Program:
                 )
 
     def _input_types(self) -> Iterator[Any]:
-        for port, (cell, *others) in self._ports:
+        for port, (cell, *others), _ in self._links:
             if port.inputs:
                 shape = (1 + len(others), *cell.aval.shape) if others else cell.aval.shape
                 like = jax.ShapeDtypeStruct(shape, port.dtype)
                 like = jax.eval_shape(jax.random.key_data, like) if port.form == "key" else like
                 yield jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=port.sharding)
-
-
-def _states(staged: Staged) -> tuple[list[Cell], list[State]]:
-    inputs = {item: i for i, item in enumerate(staged.closure) if isinstance(item, Cell)}
-    outputs = {cell: i for i, cell in enumerate(staged.writes)}
-    # In order of birth, so that steps which share variables also share their packs.
-    cells, states = sorted(inputs | outputs, key=lambda cell: cell.born), []
-    for cell in cells:
-        old: Any = staged.jaxpr.invars[inputs[cell]].aval if cell in inputs else None
-        new = staged.write_avals[outputs[cell]] if cell in outputs else old
-        keeps_type = old is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
-        aval = old if keeps_type else new
-        states.append(
-            State(inputs.get(cell), outputs.get(cell), aval, keeps_type, cell.layout.sharding)
-        )
-    return cells, states
-
-
-def _place(port: Port, cells: list[Cell], members: tuple[Any, ...]) -> tuple[Any, str]:
-    if port.form == "pack":
-        pack = Pack.holding(cells[0])
-        if pack is not None and pack.members == members:
-            return pack, "array"
-        return (Pack(cells) if port.outputs else Mirror(cells)), "array"
-    (cell,) = cells
-    value = cell.value
-    if isinstance(value, Placeholder) and not port.inputs and port.form != "key":
-        return cell, "value"
-    if port.form == "key":
-        if isinstance(value, Placeholder) and not port.inputs:
-            return _FirstKey(cell, port.dtype), "array"
-        if not isinstance(value, KeyData):
-            cell.replace(KeyData(_raw(port, cell), port.dtype))
-    elif port.form == "owned":
-        if not isinstance(value, Owned):
-            cell.replace(Owned(private_copy(plain_array(cell))))
-    elif port.outputs or not isinstance(value, Owned | Row):
-        cell.replace(plain_array(cell))
-        return cell, "value"
-    return cell.value, "array"
-
-
-class _FirstKey:
-    """Where the first value of an abstract key goes. Until then the variable stays abstract."""
-
-    def __init__(self, cell: Cell, dtype: Any) -> None:
-        self.cell, self.dtype = cell, dtype
-
-    array = property(None, lambda self, bits: self.cell.replace(KeyData(bits, self.dtype)))
-
-
-def _raw(port: Port, cell: Cell) -> jax.Array:
-    array = plain_array(cell)
-    return jax.random.key_data(array) if port.form == "key" else array
 
 
 def _on_device(constant: Any) -> Any:

@@ -8,8 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-_UPDATES = 50
+# A callback costs up to a millisecond, so only loops of many steps get many.
+_FEWEST_UPDATES, _MOST_UPDATES, _STEPS_PER_UPDATE = 10, 100, 2000
 
 
 class _Bar:
@@ -20,9 +22,10 @@ class _Bar:
     def show(self, done: Any) -> None:
         from tqdm.auto import tqdm
 
-        if self.bar is None or int(done) == self.first:
-            self.bar = tqdm(total=self.total, unit="step")
-        self.bar.update(max(int(done) - self.bar.n, 0))
+        done = int(np.asarray(done))
+        if self.bar is None or done == self.first:
+            self.bar = tqdm(total=self.total, initial=done, unit="step")
+        self.bar.update(max(done - self.bar.n, 0))
         if self.bar.n == self.total:
             self.bar.close()
 
@@ -34,9 +37,10 @@ def scan_with_bar(
     scan = functools.partial(jax.lax.scan, body, reverse=reverse, unroll=unroll)
     if length == 0:
         return scan(carry, xs, length=0)
-    least = -(-length // _UPDATES)
+    updates = min(max(length // _STEPS_PER_UPDATE, _FEWEST_UPDATES), _MOST_UPDATES)
+    least = -(-length // updates)
     # A chunk that divides the length spares compiling the body again for the rest.
-    chunk = next((n for n in range(least, 4 * least) if length % n == 0), least)
+    chunk = next((n for n in range(least, 2 * least) if length % n == 0), least)
     count, rest = divmod(length, chunk)
     head, whole = slice(0, rest), slice(rest, length)
     if reverse:
@@ -46,6 +50,7 @@ def scan_with_bar(
     # All reports come from this one loop, since XLA keeps no other order among callbacks.
     def run_chunk(state: Any, part: Any) -> Any:
         carry, ys = scan(state[0], part, length=chunk)
+        # With no argument that varies, differentiation would move the callback out of the loop.
         jax.debug.callback(bar.show, state[1] + chunk)
         return (carry, state[1] + chunk), ys
 

@@ -23,7 +23,7 @@ def test_it_learns_and_a_killed_run_ends_with_the_same_weights(tmp_path):
 
     killed = tmp_path / "killed"
     with subprocess.Popen(command(killed), stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and not any(p.name.isdigit() for p in killed.glob("*")):
+        while process.poll() is None and not any(killed.glob("step_*[0-9]")):
             time.sleep(0.005)
         process.kill()
     resumed = finish(killed)

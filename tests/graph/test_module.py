@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import itertools
 import pickle
 import types
 
@@ -70,6 +71,15 @@ def test_filters():
     assert paths(lambda path, v: path == "enc.w") == ["dec.w"]
     with pytest.raises(TypeError, match="filter"):
         paths(3)
+
+
+def test_links_between_neighbours_give_few_aliases():
+    layers = [Box(w=one()) for _ in range(100)]
+    for before, layer in itertools.pairwise(layers):
+        layer.source = before
+    tried = []
+    sv.variables(layers, lambda path, v: tried.append(path))
+    assert "1.source.w" in tried and len(tried) < 10 * len(layers)
 
 
 def test_two_variables_never_share_a_path():

@@ -97,3 +97,18 @@ def test_a_copy_trains_the_copied_model(duplicate):
 def test_an_abstract_model_gives_abstract_state():
     optimizer = sv.Optimizer(sv.eval_shape(Model), optax.adam(0.1))
     assert sv.variables(optimizer)["state.0.mu.layers.0"].shape == (2,)
+
+
+def test_settings_and_state_can_be_changed_between_steps():
+    def moved(optimizer, change):
+        step = sv.jit(lambda: optimizer.update(jnp.float32(1)))
+        w.value = 0
+        step(), step(), change(optimizer), step()
+        return -w.item()
+
+    w, rate = sv.TrainVar(0.0), sv.Parameter(1.0)
+    assert moved(sv.Optimizer(w, optax.sgd, learning_rate=rate), lambda _: rate.update(5)) == 7
+    plain = sv.Optimizer(w, optax.sgd, learning_rate=1.0)
+    assert moved(plain, lambda o: o.settings.update(learning_rate=5.0)) == 7
+    injected = sv.Optimizer(w, optax.inject_hyperparams(optax.sgd)(1.0))
+    assert moved(injected, lambda o: o.state["hyperparams"].update(learning_rate=5.0)) == 7

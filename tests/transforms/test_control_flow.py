@@ -233,3 +233,12 @@ def test_a_progress_bar_changes_no_result(length, reverse, capsys):
     ys = sv.for_loop(total.__iadd__, xs, reverse=reverse, progress_bar=True)
     assert_array_equal(ys, jax.lax.cumsum(xs, reverse=reverse))
     assert f"{length}/{length}" in capsys.readouterr().err.strip().splitlines()[-1]
+
+
+@pytest.mark.parametrize("wrap", [sv.grad, lambda f: sv.jit(sv.grad(f))], ids=["plain", "jit"])
+def test_a_progress_bar_fills_under_grad(wrap, capsys):
+    def loss(x):
+        return sv.scan(lambda c, _: (c + x, None), x, length=40, progress_bar=True)[0]
+
+    assert wrap(loss)(1.0) == 41
+    assert "40/40" in capsys.readouterr().err.strip().splitlines()[-1]

@@ -143,6 +143,17 @@ def test_an_item_replaced_at_the_same_address_is_seen():
     assert read() == 15
 
 
+def test_an_in_place_operator_on_a_numpy_attribute_is_seen():
+    model = sv.Module()
+    model.table = np.ones(2)
+    read = sv.jit(lambda: jnp.sum(model.table))
+    assert read() == 2
+    model.table *= 3
+    assert read() == 6
+    with pytest.raises(sv.TraceError, match=r"Module\.table"):
+        sv.jit(lambda: setattr(model, "table", model.table.__iadd__(1)))()
+
+
 def test_a_class_attribute_is_seen():
     class Leaky(sv.Module):
         rate = 1.0

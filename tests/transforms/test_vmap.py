@@ -123,5 +123,7 @@ def test_axes_are_never_guessed():
         sv.vmap(lambda x: x, mapped=plain)(XS)
     with pytest.raises(sv.StateError, match="both axis 0 and axis 1"):
         sv.vmap(lambda a, b: 0, in_axes=(0, 1))(plain, plain)
+    with pytest.raises(sv.StateError, match="both maps and shares"):
+        sv.vmap(lambda a, b: 0, in_axes=(0, None))(plain, sv.var_list([plain]))
     sv.vmap(lambda v, x: v.update(x), in_axes=(1, 0))(plain, XS)
     assert_array_equal(plain, XS.T)

@@ -212,15 +212,17 @@ model:
       $dict:
       - - 0
         - trace:
-            value:
-              $variable: statevar.Variable
-              $shape: [2, 3]
-              $dtype: float32
-              $axis_names: [batch, features]
-              $ready_to_trace: true
-              $value:
-              - [0.0, 0.0, 0.0]
-              - [0.0, 0.0, 0.0]
+            $type: statevar.VarDict
+            $dict:
+            - - value
+              - $variable: statevar.Variable
+                $shape: [2, 3]
+                $dtype: float32
+                $axis_names: [batch, features]
+                $ready_to_trace: true
+                $value:
+                - [0.0, 0.0, 0.0]
+                - [0.0, 0.0, 0.0]
     step:
       $variable: statevar.Variable
       $shape: []

@@ -208,13 +208,15 @@ model:
       $dict:
       - - 0
         - trace:
-            value:
-              $variable: statevar.Variable
-              $shape: [2, 3]
-              $dtype: float32
-              $axis_names: [batch, features]
-              $ready_to_trace: true
-              $stored: "weights/optimizer.state.0.trace.value"
+            $type: statevar.VarDict
+            $dict:
+            - - value
+              - $variable: statevar.Variable
+                $shape: [2, 3]
+                $dtype: float32
+                $axis_names: [batch, features]
+                $ready_to_trace: true
+                $stored: "weights/optimizer.state.0.trace.value"
     step:
       $variable: statevar.Variable
       $shape: []
