@@ -91,7 +91,8 @@ class Module:
                 value = value.view()
             object.__setattr__(self, name, value)
             _link_members(self, name, value)
-            _note_rebinding(self, name, old, value)
+            if not _is_same_setting(value, old):
+                _note_rebinding(self, name, old, value)
         elif not _is_same_setting(value, old):
             raise changed_in_trace(f"{type(self).__name__}.{name}")
 

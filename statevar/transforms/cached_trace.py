@@ -50,6 +50,7 @@ class CachedTrace:
         self._staged, outer = stage(call, list(map(as_placed, split.arrays, in_shardings)), frame)
         blueprint = self._staged.blueprint
         self.build = blueprint.tree.unflatten if blueprint.is_plain else blueprint.build
+        self.returns_none = blueprint.tree == jax.tree.structure(None)
         out_shardings = spread(options.get("out_shardings"), blueprint.tree, "out_shardings")
         self._signature = {
             "in_shardings": tuple(in_shardings),

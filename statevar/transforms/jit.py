@@ -6,10 +6,11 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
+import numpy as np
 
 from statevar import _jax
 from statevar._jax import EAGER, current_trace
@@ -55,7 +56,10 @@ class Jitted(Transformed, Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            key, arrays = self._signature(args, kwargs, []) if args or kwargs else ((), ())
+            key: Hashable = ()
+            arrays: Sequence[Any] = ()
+            if args or kwargs:
+                key, arrays = self._signature(args, kwargs, [])
             if _open_frame() is None and current_trace() is EAGER:
                 traces = self._traces.get(key)
                 if traces:
@@ -64,7 +68,8 @@ class Jitted(Transformed, Generic[P, R]):
                     is_current = guards.checked_at == epochs.structure and not guards.unannounced
                     if program is not None and (is_current or guards.hold_outside_frames()):
                         try:
-                            return trace.build(program.run(arrays))
+                            outputs = program.run(arrays)
+                            return None if trace.returns_none else trace.build(outputs)  # type: ignore[return-value]
                         except StaleConfig:
                             pass
             return self._call_cold(args, kwargs)
@@ -75,11 +80,15 @@ class Jitted(Transformed, Generic[P, R]):
     def _signature(self, args: Any, kwargs: Any, held: list[Any]) -> tuple[Hashable, list[Any]]:
         """The cache key and the arrays of a call. Most calls need no pytree flattened."""
         if not kwargs and not (self._has_static and args):
-            key, arrays = [], []
+            key: list[Any] = []
+            arrays = []
             for arg in args:
                 kind = type(arg)
                 if kind in _array_types:
                     key.append(arg.aval)
+                    arrays.append(arg)
+                elif kind is np.ndarray:
+                    key.append((arg.shape, arg.dtype))
                     arrays.append(arg)
                 elif kind in _SCALARS:
                     key.append(kind)

@@ -64,7 +64,8 @@ class Program:
                     self._bind()
                 lone = self._lone
                 if lone is not None:
-                    results = self.executable(lone.value, *arguments)
+                    step = self.executable
+                    results = step(lone.value, *arguments) if arguments else step(lone.value)
                     lone.value = results[0]
                     return results[1:]
                 results = self.executable(*map(getattr, *self._sources), *arguments)
