@@ -11,6 +11,7 @@ nox.options.default_venv_backend = "uv|virtualenv"
 nox.options.sessions = ["lint", "layers", "types", "tests", "docs", "package"]
 
 ROOT = Path(__file__).parent
+_BENCHMARKS = ["checkpoints", "coba", "flax_step", "model_files", "reports"]
 
 
 @nox.session
@@ -81,9 +82,32 @@ def law(session: nox.Session) -> None:
 
 
 @nox.session
+def kills(session: nox.Session) -> None:
+    """Kill 200 processes while they save, and check what each leaves."""
+    session.install("-e", ".[test]")
+    tests = "tests/storage/test_durability.py::test_kill_at_any_moment"
+    session.run("pytest", tests, env={"STATEVAR_KILLS": "200"})
+
+
+@nox.session
+def gpt2(session: nox.Session) -> None:
+    """The GPT-2 example against `transformers`. It downloads the model and PyTorch."""
+    session.install("-e", ".[test]", "torch", "transformers")
+    session.run("pytest", "-s", "tests/examples/check_gpt2_pretrained.py")
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """The benchmarks of calls and assignment. Pass `-- --platform gpu` or `tpu` for a device."""
     plugin = {"gpu": ["jax[cuda13]"], "tpu": ["jax[tpu]"]}
     extra = [package for arg in session.posargs for package in plugin.get(arg.split("=")[-1], [])]
     session.install("-e", ".[examples]", "brainpy", "brainstate", "equinox", *extra)
     session.run("python", "benchmarks/run.py", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("name", _BENCHMARKS, ids=_BENCHMARKS)
+def measure(session: nox.Session, name: str) -> None:
+    """One of the other benchmarks. Each fails if it misses a target."""
+    session.install("-e", ".[examples]", "brainstate")
+    session.run("python", f"benchmarks/{name}.py", *session.posargs)

@@ -17,6 +17,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from memory import peak_growth
 
 import statevar as sv
 
@@ -66,18 +67,6 @@ def measure_speed(folder, count, floats, repeats):
         rounds.append(times)
         shutil.rmtree(folder)
     return {name: statistics.median(times[name] for times in rounds[1:]) for name in rounds[0]}
-
-
-def peak_growth(work):
-    """How far the resident memory of this process rises during `work`, in bytes (Linux)."""
-
-    def status(field):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
-
-    before = status("VmRSS")
-    work()
-    return status("VmHWM") - before
 
 
 def measure_memory(action, folder, count, size):

@@ -1,11 +1,15 @@
 """Measurements that need a process each: import time, peak memory, and growth with size."""
 
 import json
+import os
 import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+
+from memory import resident
 
 _IMPORT = """
 import time
@@ -17,12 +21,16 @@ print(middle - start, time.perf_counter() - middle)
 """
 
 
-def _python(*arguments):
-    return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE).stdout
+def _python(*arguments, **variables):
+    return subprocess.check_output([sys.executable, *arguments], env=os.environ | variables)
 
 
 def import_time():
-    runs = [[float(x) for x in _python("-c", _IMPORT).split()] for _ in range(7)]
+    """Both from bytecode, as when installed. The first run writes it."""
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        outputs = [_python("-c", _IMPORT, **variables) for _ in range(8)]
+    runs = [[float(x) for x in output.split()] for output in outputs[1:]]
     of_jax, ours = (statistics.median(column) for column in zip(*runs, strict=True))
     yield "import", {"statevar": ours, "import jax": of_jax}
 
@@ -39,22 +47,21 @@ def peak_memory():
 
 def growth():
     """Per variable, so that linear growth gives the same figure at both sizes."""
-    small, large = (_measured("statevar", "counters", count) for count in (1000, 10_000))
-    for name, unit in [("call", ""), ("first call", ""), ("added", " bytes")]:
-        figures = {"statevar": large[name] / 10_000, "at 1,000": small[name] / 1000}
-        yield f"growth: {name}{unit} per variable at 10,000", figures
+    for count in (1000, 10_000):
+        runs = {who: _measured(who, "counters", count) for who in ("statevar", "jax.jit, donated")}
+        for name in ("call", "first call", "added bytes"):
+            figures = {who: run[name] / count for who, run in runs.items()}
+            yield f"growth: {name} per variable, of {count:,}", figures
 
 
 def _peak():
     import jax
 
-    on_device = jax.local_devices()[0].memory_stats()
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return (
-        on_device["peak_bytes_in_use"]
-        if on_device
-        else on_host * (1 if sys.platform == "darwin" else 1024)
-    )
+    if on_device := jax.local_devices()[0].memory_stats():
+        return on_device["peak_bytes_in_use"]
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resident("VmHWM")  # on Linux, ru_maxrss starts from the parent's peak
 
 
 def _measure(name, workload, size):
@@ -71,7 +78,7 @@ def _measure(name, workload, size):
     contender.wait()
     first = time.perf_counter() - start
     call = per_call({name: (contender.step, contender.wait)})[name]
-    return {"first call": first, "call": call, "peak": _peak(), "added": _peak() - before}
+    return {"first call": first, "call": call, "peak": _peak(), "added bytes": _peak() - before}
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from memory import peak_growth
 
 import statevar as sv
 
@@ -53,17 +54,9 @@ class Transformer(sv.Module):
 
 def measured(work):
     """The result of `work`, its seconds, and how far it raised the resident memory, in bytes."""
-
-    def status(field):
-        fields = dict(
-            line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines()
-        )
-        return int(fields[field].split()[0]) * 1024
-
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = status("VmRSS"), time.perf_counter()
-    result = work()
-    return result, time.perf_counter() - start, status("VmHWM") - before
+    results, start = [], time.perf_counter()
+    growth = peak_growth(lambda: results.append(work()))
+    return results[0], time.perf_counter() - start, growth
 
 
 def verdict(name, ratio, target, detail):

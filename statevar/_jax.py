@@ -98,7 +98,7 @@ def new_slot(trace: Trace, aval: Aval) -> Any:
 
 
 def is_jaxpr(value: Any) -> bool:
-    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)  # type: ignore[attr-defined]
 
 
 def open_jaxpr(closed: Jaxpr) -> Jaxpr:

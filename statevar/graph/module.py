@@ -150,7 +150,7 @@ _brief = _Brief()
 NODES = (Variable, Module, list, tuple, dict)
 
 
-def attribute(module: Module, name: str) -> Any:
+def attribute(module: Any, name: str) -> Any:
     """What is stored under `name`, or `MISSING`. No property runs, and the read is not watched."""
     own = _get(module, "__dict__")
     if name == "__dict__":

@@ -30,8 +30,8 @@ ROOT_PATH = "value"
 _MOST_ALIASES = 256
 _LONGEST_DETOUR = 6
 
-
 _DATA = frozenset({bool, int, float, str, type(None)})
+_is_number = re.compile("[0-9]{1,30}").fullmatch
 
 
 def join(path: str, label: str) -> str:
@@ -41,9 +41,7 @@ def join(path: str, label: str) -> str:
 def natural_order(path: str) -> tuple[list[Any], str]:
     """A sort key that puts `blocks.2` before `blocks.10`."""
     parts = path.split(".")
-    return [
-        (0, int(part)) if re.fullmatch("[0-9]{1,30}", part) else (1, part) for part in parts
-    ], path
+    return [(0, int(part)) if _is_number(part) else (1, part) for part in parts], path
 
 
 def children(node: Any, opaque: list[Any] | None = None) -> dict[str, Any]:
@@ -73,6 +71,8 @@ def children(node: Any, opaque: list[Any] | None = None) -> dict[str, Any]:
             kept.append((key, child))
         elif opaque is not None and type(child) not in _DATA:
             opaque.append(child)
+    if not kept:  # as for most variables, which are most of a model
+        return {}
     return dict(zip(labels([key for key, _ in kept]), (child for _, child in kept), strict=True))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from statevar.storage import orbax_io
 from statevar.storage.entries import Region, aligned_empty, raw_bytes, view
 
 _READ_AHEAD = 2
@@ -63,11 +64,19 @@ def read_regions(
         for number, box in chunks_in(region, store.shape, chunk_shape(store)):
             boxes[number] = box
             users[number].append((region, output))
-    started = ((number, store[box].read()) for number, box in boxes.items())
+    # Buffers are used again, since the allocator would hold on to many freed ones.
+    largest = tuple(map(min, chunk_shape(store), store.shape))
+    buffers = itertools.cycle(np.empty(largest, dtype) for _ in range(_READ_AHEAD + 1))
+
+    def start(number: int, box: Region) -> tuple[int, np.ndarray, Any]:
+        data = view(next(buffers), [slice(0, part.stop - part.start) for part in box])
+        return number, data, orbax_io.read_into(data, store[box])
+
+    started = itertools.starmap(start, boxes.items())
     pending = collections.deque(itertools.islice(started, _READ_AHEAD))
     while pending:
-        number, future = pending.popleft()
-        data = future.result().view(dtype)
+        number, data, future = pending.popleft()
+        future.result()
         pending.extend(itertools.islice(started, 1))
         if check is not None:
             check(number, data)

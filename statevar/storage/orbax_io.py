@@ -163,6 +163,11 @@ def settings(folder: Path) -> dict[str, Any]:
     return json.loads((folder / ORBAX_METADATA).read_bytes())
 
 
+def read_into(array: np.ndarray, store: Any) -> Any:
+    """Start to fill `array`, and return the future."""
+    return ts.array(array.view(store.dtype.numpy_dtype), copy=False, write=True).write(store).commit
+
+
 class Stores:
     """Opens the arrays of one checkpoint, for reads of single chunks that need no other process."""
 

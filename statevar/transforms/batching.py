@@ -83,9 +83,9 @@ class _Call:
         axes = [*self._cells.values(), *self._arguments.values()]
         names = [*self._cells, *["an argument"] * len(self._arguments)]
         lengths = list(zip(names, map(_length, inputs, axes), strict=True))
-        length = common_length(
-            lengths + [("axis_size", axis_size)] * (axis_size is not None), "vmap"
-        )
+        if axis_size is not None:
+            lengths.append(("axis_size", axis_size))
+        length = common_length(lengths, "vmap")
         # Which outputs there are is only known inside, too late to give JAX an axis for each.
         lanes = jax.vmap(functools.partial(self._lane, out_axes), (0, axes), (0, None), **options)
         stacked, shared = lanes(_lane_indices(length, inputs, axes), inputs)

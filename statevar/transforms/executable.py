@@ -83,7 +83,10 @@ def choose_ports(states: Sequence[State], donate: bool, pack: bool) -> list[tupl
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """The executable takes the ports that are read, the constants, and then the arguments."""
+    """The executable takes the constants, the ports that are read, and then the arguments.
+
+    JAX too puts constants first. XLA's schedule follows the order, and another was 10% slower.
+    """
 
     ports: tuple[Port, ...]
     constant_inputs: tuple[int, ...]
@@ -123,14 +126,15 @@ def shared_executable(jaxpr: _jax.Jaxpr, signature: Signature, name: str, key: H
 def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
     read = [port for port in signature.ports if port.inputs]
     written = [port for port in signature.ports if port.outputs]
-    fixed = len(read) + len(signature.constant_inputs)
+    first = len(signature.constant_inputs)
+    fixed = first + len(read)
 
     def step(*arrays: Any) -> tuple[Any, ...]:
         if not permission.to_trace:
             raise StaleConfig
         closure: dict[int | None, Any] = {None: None}
-        closure.update(zip(signature.constant_inputs, arrays[len(read) :], strict=False))
-        for port, array in zip(read, arrays, strict=False):
+        closure.update(zip(signature.constant_inputs, arrays, strict=False))
+        for port, array in zip(read, arrays[first:], strict=False):
             closure.update(zip(port.inputs, _unloaded(port, array), strict=True))
         results = _jax.eval_jaxpr(
             jaxpr, *(closure[i] for i in range(len(closure) - 1)), *arrays[fixed:]
@@ -147,19 +151,19 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
     out_shardings = (*(port.sharding for port in written), *signature.out_shardings)
     if any(sharding is not None for sharding in out_shardings):
         options["out_shardings"] = out_shardings
-    donated = [i for i, port in enumerate(read) if port.form == "owned"]
+    donated = [i for i, port in enumerate(read, first) if port.form == "owned"]
     donated += [fixed + i for i in signature.donated_arguments]
     return jax.jit(step, donate_argnums=donated, **options)
 
 
-# Without the barriers XLA fuses across a whole pack, which takes far longer to compile.
 def _unloaded(port: Port, array: Any) -> Sequence[Any]:
     if port.form == "pack":
+        # Otherwise each row's users become a kernel of their own, and compiling takes far longer.
         return jax.lax.optimization_barrier(jnp.unstack(array))
     return [jax.random.wrap_key_data(array, dtype=port.dtype) if port.form == "key" else array]
 
 
 def _loaded(port: Port, values: list[Any]) -> Any:
     if port.form == "pack":
-        return jnp.stack(jax.lax.optimization_barrier(values))
+        return jnp.stack(values)
     return jax.random.key_data(values[0]) if port.form == "key" else values[0]

@@ -149,7 +149,7 @@ class Jitted(Transformed, Generic[P, R]):
 
     @api_boundary
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """The program for these arguments, to inspect. Its inputs start with the variables."""
+        """The program for these arguments, to inspect. Variables are among its inputs."""
         trace, arrays, _ = self._trace_for(args, kwargs)
         return trace.compiled().lower(arrays)
 

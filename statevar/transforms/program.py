@@ -95,7 +95,7 @@ class Program:
 
     def lower(self, arguments: Sequence[Any]) -> Any:
         with _tracing_permitted():
-            return self.executable.lower(*self._input_types(), *self._constants, *arguments)
+            return self.executable.lower(*self._constants, *self._input_types(), *arguments)
 
     def _dispatch(self, arguments: Sequence[Any]) -> list[Any]:
         if self._bound_at != epochs.holders:
@@ -111,9 +111,9 @@ class Program:
         """Put each value in the form that its port needs."""
         # Written ports come first, so a later port that only reads finds its cell's final form.
         places = [(link.port, link.place()) for link in self._links]
-        sources = [place for port, place in places if port.inputs]
+        sources = [(SimpleNamespace(array=constant), "array") for constant in self._constants]
+        sources += [place for port, place in places if port.inputs]
         sinks = [place for port, place in places if port.outputs]
-        sources += [(SimpleNamespace(array=constant), "array") for constant in self._constants]
         is_lone = len(sinks) == 1 and sources == sinks and sinks[0][1] == "value"
         self._lone = sinks[0][0] if is_lone else None
         self._sources = [holder for holder, _ in sources], [name for _, name in sources]
@@ -136,7 +136,7 @@ class Program:
     def _run_with_callbacks(self, arguments: Sequence[Any]) -> list[Any]:
         """Callbacks may read variables, so no lock is held and nothing is stored until the end."""
         inputs = [raw_array(port, cells[0]) for port, cells, _ in self._links if port.inputs]
-        results = jax.block_until_ready(self.executable(*inputs, *self._constants, *arguments))
+        results = jax.block_until_ready(self.executable(*self._constants, *inputs, *arguments))
         jax.effects_barrier()
         written = [(port, cells[0]) for port, cells, _ in self._links if port.outputs]
         commit(
