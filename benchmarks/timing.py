@@ -3,6 +3,9 @@
 import statistics
 import time
 
+# A batch starts on an idle device and ends with a wait, which must not dominate a slow step.
+FEWEST_CALLS = 20
+
 
 def per_call(contenders, seconds=0.04, rounds=15):
     """The median seconds per call of each `name: (call, wait)`, where `wait` drains the device."""
@@ -18,7 +21,7 @@ def per_call(contenders, seconds=0.04, rounds=15):
     calls = {}
     for name in contenders:
         batch(name, 3)
-        calls[name] = max(1, round(seconds / batch(name, 5)))
+        calls[name] = max(FEWEST_CALLS, round(seconds / batch(name, 5)))
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name in contenders:
