@@ -110,6 +110,40 @@ def open_jaxpr(closed: Jaxpr) -> Jaxpr:
     return core.Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info, is_high)
 
 
+def inlined(jaxpr: Jaxpr, wanted: Callable[[Jaxpr], bool]) -> Jaxpr:
+    """With the equations of some inner `jit`s in place of their calls."""
+    eqns: list[Any] = []
+
+    def renamed(atoms: Sequence[Any], names: dict[Any, Any]) -> list[Any]:
+        return [atom if isinstance(atom, Literal) else names.get(atom, atom) for atom in atoms]
+
+    outer: dict[Any, Any] = {}
+    for eqn in jaxpr.eqns:
+        operands = renamed(eqn.invars, outer)
+        if not (_is_plain_call(eqn) and wanted(inner := eqn.params["jaxpr"].jaxpr)):
+            eqns.append(eqn.replace(invars=operands))
+            continue
+        names = dict(zip(inner.invars, operands, strict=True))
+        for step in inner.eqns:  # several calls may share them, so each gets its own results
+            names.update({var: core.Var(var.aval) for var in step.outvars})
+            inputs, results = renamed(step.invars, names), renamed(step.outvars, names)
+            eqns.append(step.replace(invars=inputs, outvars=results))
+        outer.update(zip(eqn.outvars, renamed(inner.outvars, names), strict=True))
+    return part_of(jaxpr, eqns, renamed(jaxpr.outvars, outer))
+
+
+def _is_plain_call(eqn: Any) -> bool:
+    if eqn.primitive.name != "jit" or eqn.params["jaxpr"].consts:
+        return False
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+def part_of(jaxpr: Jaxpr, eqns: list[Any], results: list[Any]) -> Jaxpr:
+    debug_info = jaxpr.debug_info._replace(result_paths=None)
+    return core.Jaxpr([], jaxpr.invars, results, eqns, jaxpr.effects, debug_info, jaxpr.is_high)
+
+
 def eval_jaxpr(jaxpr: Jaxpr, *inputs: Any) -> list[Any]:
     return jax.core.eval_jaxpr(jaxpr, [], *inputs)
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from statevar import _jax
 from statevar.core.cell import Cell, Holder
 from statevar.core.convert import Placeholder
+from statevar.transforms.pack_math import unstack
 
 
 class Owned(Holder):
@@ -42,7 +43,7 @@ class KeyData(Holder):
 
 
 _stack = jax.jit(lambda *rows: jnp.stack(rows))
-_unstack = jax.jit(jnp.unstack)
+_unstack = jax.jit(unstack)
 
 
 class Pack:

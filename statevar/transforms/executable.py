@@ -8,20 +8,21 @@ from __future__ import annotations
 import collections
 import dataclasses
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from statevar import _jax
 from statevar.core.convert import is_key
+from statevar.transforms import pack_math
 
 # Measured on CPU; docs/performance.md gives the reasons.
 DONATE_FROM_BYTES = 1 << 17
 PACK_UP_TO_BYTES = 1 << 12
 PACK_FROM_COUNT = 48
 PACK_LENGTH = 16
+FEWEST_OF_ONE_FORMULA = 8
 
 _MOST_SHARED = 128
 
@@ -49,10 +50,12 @@ class State(NamedTuple):
     sharding: Any
 
 
-def choose_ports(states: Sequence[State], donate: bool, pack: bool) -> list[tuple[Port, list[int]]]:
+def choose_ports(
+    jaxpr: _jax.Jaxpr, states: Sequence[State], donate: bool, pack: bool
+) -> list[tuple[Port, list[int]]]:
     """The ports, each with its variables' positions in `states`; the written ones come first.
 
-    The choice follows from shapes alone, so that a resumed run rounds as the original did.
+    The choice follows from the jaxpr alone, so that a resumed run rounds as the original did.
     """
     chosen: list[tuple[Any, list[int]]] = []
     small: dict[_jax.Aval, list[int]] = {}
@@ -68,7 +71,7 @@ def choose_ports(states: Sequence[State], donate: bool, pack: bool) -> list[tupl
             chosen.append(("owned" if is_large else "plain", [i]))
     worthwhile = sum(len(group) for group in small.values() if len(group) > 1) >= PACK_FROM_COUNT
     length = PACK_LENGTH if worthwhile else 1
-    for group in small.values():
+    for group in _by_formula(jaxpr, states, small.values()) if worthwhile else small.values():
         packs = [group[start : start + length] for start in range(0, len(group), length)]
         chosen += [("pack" if len(members) > 1 else "plain", members) for members in packs]
 
@@ -79,6 +82,22 @@ def choose_ports(states: Sequence[State], donate: bool, pack: bool) -> list[tupl
 
     ports = [(port(form, [states[i] for i in members]), members) for form, members in chosen]
     return sorted(ports, key=lambda pair: not pair[0].outputs)
+
+
+def _by_formula(
+    jaxpr: _jax.Jaxpr, states: Sequence[State], groups: Iterable[list[int]]
+) -> Iterator[list[int]]:
+    """Split the groups so that `pack_math` can update whole packs."""
+    outputs = {i: state.output for i, state in enumerate(states) if state.output is not None}
+    kinships = pack_math.kinships(jaxpr, list(outputs.values()))
+    for group in groups:
+        families = collections.defaultdict(list)
+        for i in sorted(group, key=lambda i: kinships[outputs[i]].leader):
+            families[kinships[outputs[i]].formula].append(i)
+        yield from (kin for kin in families.values() if len(kin) >= FEWEST_OF_ONE_FORMULA)
+        yield sorted(
+            i for kin in families.values() if len(kin) < FEWEST_OF_ONE_FORMULA for i in kin
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,13 +153,16 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
             raise StaleConfig
         closure: dict[int | None, Any] = {None: None}
         closure.update(zip(signature.constant_inputs, arrays, strict=False))
+        packs: dict[Any, Any] = {}
         for port, array in zip(read, arrays[first:], strict=False):
             closure.update(zip(port.inputs, _unloaded(port, array), strict=True))
-        results = _jax.eval_jaxpr(
-            jaxpr, *(closure[i] for i in range(len(closure) - 1)), *arrays[fixed:]
-        )
-        state = [_loaded(port, [results[i] for i in port.outputs]) for port in written]
-        return *state, *results[sum(len(port.outputs) for port in written) :]
+            if port.form == "pack" and port.outputs:
+                packs[port.inputs] = array
+        inputs = [*(closure[i] for i in range(len(closure) - 1)), *arrays[fixed:]]
+        stacked = [port.outputs for port in written if port.form == "pack"]
+        results = pack_math.evaluate(jaxpr, inputs, packs, stacked)
+        returned = range(sum(len(port.outputs) for port in written), len(jaxpr.outvars))
+        return *(_loaded(port, results) for port in written), *(results[i] for i in returned)
 
     step.__name__ = step.__qualname__ = name
     options: dict[str, Any] = {
@@ -159,11 +181,10 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
 def _unloaded(port: Port, array: Any) -> Sequence[Any]:
     if port.form == "pack":
         # Otherwise each row's users become a kernel of their own, and compiling takes far longer.
-        return jax.lax.optimization_barrier(jnp.unstack(array))
+        return jax.lax.optimization_barrier(pack_math.unstack(array))
     return [jax.random.wrap_key_data(array, dtype=port.dtype) if port.form == "key" else array]
 
 
-def _loaded(port: Port, values: list[Any]) -> Any:
-    if port.form == "pack":
-        return jnp.stack(values)
-    return jax.random.key_data(values[0]) if port.form == "key" else values[0]
+def _loaded(port: Port, results: dict[Any, Any]) -> Any:
+    value = results[port.outputs if port.form == "pack" else port.outputs[0]]
+    return jax.random.key_data(value) if port.form == "key" else value

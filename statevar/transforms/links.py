@@ -53,7 +53,8 @@ def link_ports(staged: Staged, may_tune: bool) -> list[Link]:
     cells, states = _states(staged)
     may_pack = may_tune and settings.packing and jax.default_backend() == "cpu"
     links = []
-    for port, positions in choose_ports(states, may_tune and settings.donation, may_pack):
+    may_donate = may_tune and settings.donation
+    for port, positions in choose_ports(staged.jaxpr, states, may_donate, may_pack):
         group = [cells[i] for i in positions]
         links.append(Link(port, group, tuple(map(weakref.ref, group))))
     # How state rounds must not depend on what ran before, so only evaluation adapts to that.

@@ -32,6 +32,7 @@ def quick_compilation():
 def tuned(on):
     """These programs are tiny, so the thresholds are lowered until they pack and donate."""
     sizes = {"PACK_FROM_COUNT": 2, "PACK_UP_TO_BYTES": 16, "DONATE_FROM_BYTES": 4}
+    sizes["FEWEST_OF_ONE_FORMULA"] = 2
     with sv.configure(donation=on, packing=on), mock.patch.multiple(executable, **sizes):
         yield
 
