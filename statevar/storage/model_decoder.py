@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import difflib
 import enum
 import functools
@@ -11,7 +12,6 @@ import types
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from statevar.core.cell import Layout
@@ -21,13 +21,12 @@ from statevar.core.variable import Variable, _completed_names, _normalized_axis
 from statevar.core.view import VariableView, _kept
 from statevar.graph.blueprint import is_bound_method
 from statevar.graph.module import Module, _link_members
-from statevar.graph.paths import Graph
 from statevar.storage import codec_values as values
 from statevar.storage.codec_values import listed, text, whole
 from statevar.storage.codecs import Codec
 from statevar.storage.model_index import Index, Node, named_items
 from statevar.storage.model_names import FACTORIES, OPTIMIZERS, TRANSFORMS, Names, name_of
-from statevar.storage.model_values import ValueReader
+from statevar.storage.model_values import ValueReader, state_fits
 
 #: Yields the nodes that it needs, is sent their objects, and returns its own. References can chain
 #: through a whole model, which is deeper than Python recurses.
@@ -51,14 +50,15 @@ class Decoder:
         self._made: dict[int, Any] = {}
         self._started: set[int] = set()
         self._postponed: list[tuple[Any, Task]] = []
-        #: What has to wait until every object is whole.
+        #: What has to wait until every object is whole, and before that the dicts and sets.
+        self._rehashing: list[tuple[Any, Callable[[], Any]]] = []
         self._finishing: list[tuple[Any, Callable[[], Any]]] = []
 
     def decode(self, root: Any) -> Any:
         (model,) = self._run(root, self._all([root]))
         while self._postponed:
             self._run(*self._postponed.pop())
-        for node, finish in self._finishing:
+        for node, finish in self._rehashing + self._finishing:
             with self._index.blaming(node):
                 finish()
         return model
@@ -176,9 +176,7 @@ class Decoder:
         self._check_arguments(optimizer.state, len(self._index.tags) * 4)
         try:
             optimizer._rebuild()
-            expected = jax.tree.leaves(optimizer._state_types(dict(optimizer._params)))
-            fits = [slot.shape for slot in optimizer._slots()] == [leaf.shape for leaf in expected]
-            fits = fits and len(expected) == len(Graph(optimizer.state).variables)
+            fits = state_fits(optimizer)
         except KeyError:
             fits = False
         if not fits:
@@ -221,11 +219,15 @@ class Decoder:
             raise ValueError("$origin must be a variable")
         if not all(isinstance(entry, _INDEX_ENTRIES) for entry in entries):
             raise ValueError("$index may hold integers, slices, NumPy arrays and variables only")
-        ndim, axis = listed(node.get("$made_for", [origin.ndim, origin.batch_axis]), 2)
+        is_as_made = "$made_for" not in node  # a stacked view may have no shape until it is mapped
+        ndim, axis = listed(
+            [origin.ndim, origin.batch_axis] if is_as_made else node["$made_for"], 2
+        )
         kept = tuple(map(_kept, entries))
         made_for = whole(ndim), None if axis is None else whole(axis)
         view = cls._over(origin, kept if type(index) is tuple else kept[0], made_for)
-        _ = view.shape  # refuses an index that is out of range
+        if is_as_made:
+            _ = view.shape  # refuses an index that is out of range
         return (yield from self._fill(node, view, self._attributes))
 
     def _object(self, node: Node) -> Task:
@@ -258,19 +260,34 @@ class Decoder:
 
     def _pairs(self, pairs: Any) -> Task:
         flat = yield from self._all(item for pair in listed(pairs) for item in listed(pair, 2))
-        items = dict(zip(map(values.check_key, flat[::2]), flat[1::2], strict=True))
-        if len(items) < len(pairs):
-            raise ValueError("two of its keys are equal")
-        return items
+        return list(map(values.check_key, flat[::2])), flat[1::2]
+
+    def _hash_in(self, node: Node, keys: list[Any], put: Callable[[], None]) -> None:
+        """In a cycle a key may still be blank, and its hash may depend on its attributes."""
+        hashes = None
+        with contextlib.suppress(Exception):  # a real mistake is raised by the second try
+            put()
+            hashes = list(map(hash, keys))
+
+        def again() -> None:
+            if hashes != list(map(hash, keys)):
+                put()
+
+        self._rehashing.append((node, again))
 
     def _dict_items(self, node: Node, obj: Any) -> Task:
-        items = yield from self._pairs(node["$dict"])
+        keys, items = yield from self._pairs(node["$dict"])
         if "$default" in node:
             (obj.default_factory,) = yield from self._all([node["$default"]])
         yield from self._attributes(node, obj)
         base: Any = VarDict if isinstance(obj, VarDict) else values.native_base(type(obj))
-        for key, item in items.items():
-            base.__setitem__(obj, key, item)
+
+        def put() -> None:
+            base.clear(obj)
+            for key, item in _distinct(keys, items).items():
+                base.__setitem__(obj, key, item)
+
+        self._hash_in(node, keys, put)
 
     def _mapping(self, node: Node) -> Task:
         def fill(node: Node, obj: dict[str, Any]) -> Task:
@@ -280,7 +297,13 @@ class Decoder:
 
     def _set(self, node: Node) -> Task:
         def fill(node: Node, obj: set[Any]) -> Task:
-            obj.update(map(values.check_key, (yield from self._all(listed(node["$set"])))))
+            members = list(map(values.check_key, (yield from self._all(listed(node["$set"])))))
+
+            def put() -> None:
+                obj.clear()
+                obj.update(members)
+
+            self._hash_in(node, members, put)
 
         return self._fill(node, set(), fill)
 
@@ -289,10 +312,20 @@ class Decoder:
             obj.extend((yield from self._all(listed(node["$deque"]))))
 
         most = None if node.get("$maxlen") is None else whole(node["$maxlen"])
+        if most is not None and len(listed(node["$deque"])) > most:
+            raise ValueError(f"it has more than {most} items. Remove some, or raise $maxlen")
         return self._fill(node, collections.deque(maxlen=most), fill)
 
     def _frozenset(self, node: Node) -> Task:
-        return frozenset(map(values.check_key, (yield from self._all(listed(node["$frozenset"])))))
+        members = list(map(values.check_key, (yield from self._all(listed(node["$frozenset"])))))
+        made = frozenset(members)
+
+        def check() -> None:
+            if not all(member in made for member in members):
+                raise ValueError("the hash of a member depends on a cycle. Write $set instead")
+
+        self._rehashing.append((node, check))
+        return made
 
     def _tuple(self, node: Node) -> Task:
         return tuple((yield from self._all(listed(node["$tuple"]))))
@@ -303,7 +336,7 @@ class Decoder:
     def _stack(self, node: Node) -> Task:
         members = listed(node["$stack"])
         if members and type(members[0]) is list:
-            stack = VariableStack((yield from self._pairs(members)))
+            stack = VariableStack(_distinct(*(yield from self._pairs(members))))
             stack._closed_to_others = True
             return stack
         return VariableStack({id(v): v for v in (yield from self._all(members))})
@@ -369,6 +402,13 @@ class Decoder:
 
 
 _OWN_BASES = (Module, VariableView, Variable, VarList, VarDict)
+
+
+def _distinct(keys: list[Any], items: list[Any]) -> dict[Any, Any]:
+    found = dict(zip(keys, items, strict=True))
+    if len(found) < len(keys):
+        raise ValueError("two of its keys are equal")
+    return found
 
 
 def _link(module: Module, node: Node, found: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import enum
 import functools
 import io
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -17,17 +18,18 @@ import numpy as np
 from statevar.core.attributes import attributes
 from statevar.core.containers import VarDict, VarList
 from statevar.core.stack import VariableStack
-from statevar.core.variable import Variable
+from statevar.core.variable import Variable, is_abstract
 from statevar.core.view import VariableView
-from statevar.errors import CheckpointError
+from statevar.errors import CheckpointError, ShapeError, StateError
 from statevar.graph.blueprint import is_bound_method
 from statevar.graph.module import Module
 from statevar.graph.paths import join
 from statevar.storage import codec_values as values
 from statevar.storage.codecs import Codec
 from statevar.storage.model_arrays import dtype_name
-from statevar.storage.model_names import TRANSFORMS, call_that_made, name_of
+from statevar.storage.model_names import TRANSFORMS, call_that_made, is_superseded, name_of
 from statevar.storage.model_text import MOST_DEPTH
+from statevar.storage.model_values import state_fits
 
 Node = dict[str, Any]
 
@@ -55,15 +57,18 @@ class Encoder:
 
     Attributes:
         arrays: The node, path and object of each variable and array. Their values are left out.
+        superseded: The names that now mean another class than the model's.
     """
 
     def __init__(self, codecs: Mapping[str, Codec]) -> None:
         self.arrays: list[tuple[Node, str, Any]] = []
+        self.superseded: list[str] = []
         self._codecs = list(codecs.values())
         self._pending: collections.deque[tuple[Any, _Place]] = collections.deque()
         self._seen: dict[int, tuple[Any, _Place]] = {}
         self._labels: collections.Counter[str] = collections.Counter()
-        self._class_name: Callable[[type], str] = functools.cache(_class_name)
+        self._classes: dict[str, type] = {}
+        self._class_name: Callable[[type], str] = functools.cache(self._new_class_name)
 
     def encode(self, model: Any) -> Any:
         root = [None]
@@ -75,11 +80,27 @@ class Encoder:
             except Exception as error:
                 path = self._place.path
                 subject = f"'{path if len(path) < 200 else path[:200] + '...'}'"
-                problem = str(error) if type(error) is ValueError else repr(error)
+                is_worded = type(error) is ValueError or isinstance(error, StateError)
+                problem = str(error) if is_worded else repr(error)
                 raise CheckpointError(
                     f"Cannot store {subject if path else 'the model'}: {problem.rstrip('.')}."
                 ) from (None if type(error) is ValueError else error)
         return root[0]
+
+    def _new_class_name(self, cls: type) -> str:
+        if not (name := name_of(cls)):
+            raise ValueError(
+                f"the class {cls.__qualname__} is defined inside a function, so it cannot be "
+                f"imported by name. Move it to the top level of a module, {_USE_CODEC}"
+            )
+        if self._classes.setdefault(name, cls) is not cls:
+            raise ValueError(
+                f"the model holds two different classes named {name}, which would load as one. "
+                "Give each its own name or, if one replaced the other, build the model again"
+            )
+        if is_superseded(cls, name):
+            self.superseded.append(name)
+        return name
 
     def _node(self, obj: Any) -> Any:
         place = self._place
@@ -112,6 +133,8 @@ class Encoder:
         if (node := values.encode_value(obj)) is not values.NOT_A_VALUE:
             return node
         kind = type(obj)
+        if kind is weakref.ref or kind in weakref.ProxyTypes:
+            raise ValueError("it is a weak reference. Hold the object itself: cycles are stored")
         if kind is tuple and len(obj) <= 16 and all(type(x) in _SCALARS for x in obj):
             return {"$tuple": self._list(obj)}
         if kind is slice:
@@ -198,6 +221,8 @@ class Encoder:
         if kind is np.ndarray:
             return self._array({"$array": "numpy"}, obj)
         if isinstance(obj, jax.Array):
+            if obj.is_deleted():
+                raise ValueError("the array was deleted or donated. Keep state in an sv.Variable")
             return self._array({"$array": "jax-weak" if obj.aval.weak_type else "jax"}, obj)
         if kind is bytearray:
             return {"$bytearray": values.encode_value(bytes(obj))["$bytes"]}
@@ -217,6 +242,11 @@ class Encoder:
                     "Pass a factory, as in sv.Optimizer(model, optax.adam, learning_rate=1e-3); "
                     "for a chain, write a top-level function that returns it"
                 )
+            if not is_abstract(attributes(module)["step"]) and not state_fits(module):
+                raise ValueError(
+                    "this Optimizer's state no longer suits its target and settings, so it would "
+                    "not load. Make a new one, or delete it"
+                )
             return self._attributes(node, module, values.derived_attributes(module))
         if values.comes_from(kind, "statevar.interop."):
             raise ValueError(f"it wraps a Flax module. {_USE_SAVE}")
@@ -227,9 +257,10 @@ class Encoder:
     def _variable(self, variable: Variable) -> Node:
         name = self._class_name(type(variable))
         if isinstance(variable, VariableView):
-            _ = variable.shape  # a view that no longer fits its origin would not load
             node = self._fields({"$view": name}, origin=variable.origin, index=variable.index)
-            if variable._made_for != (variable.origin.ndim, variable.origin.batch_axis):
+            if _is_as_made(variable):
+                _ = variable.shape  # an index that is now out of range would not load
+            else:
                 node["$made_for"] = list(variable._made_for)
             return self._attributes(node, variable)
         names = variable.axis_names
@@ -271,6 +302,7 @@ class Encoder:
 
     def _pairs(self, mapping: Any) -> list[Any]:
         pairs = []
+        self._place = self._place._replace(depth=self._place.depth + 1)  # a pair is a level too
         for key, item in values.native_base(type(mapping)).items(mapping):  # type: ignore[attr-defined]
             label = str(key) if values.is_plain_text(key) or type(key) is int else None
             label = label or f"<{values.check_key(key)!r:.60}>"
@@ -283,6 +315,11 @@ class Encoder:
         if is_bound_method(obj):
             return self._fields({"$method": _method_name(obj)}, owner=obj.__self__)
         if type(obj) is functools.partial:
+            if own := [name for name in vars(obj) if not name.startswith("__")]:
+                raise ValueError(
+                    f"this partial has the attribute {own[0]}, which would be lost. "
+                    "Keep that elsewhere, or use a class with a __call__ method"
+                )
             node = self._fields({}, partial=obj.func)
             node |= {"$args": self._list(obj.args)} if obj.args else {}
             return self._named(node, obj.keywords)
@@ -321,13 +358,12 @@ class Encoder:
 _SCALARS = (int, float, str, bool, type(None))
 
 
-def _class_name(cls: type) -> str:
-    if name := name_of(cls):
-        return name
-    raise ValueError(
-        f"the class {cls.__qualname__} is defined inside a function, so it cannot be imported by "
-        f"name. Move it to the top level of a module, {_USE_CODEC}"
-    )
+def _is_as_made(view: VariableView) -> bool:
+    """False in a stacked module, where a view may have a shape only under `vmap` or `scan`."""
+    try:
+        return view._made_for == (view.origin.ndim, view.origin.batch_axis)
+    except ShapeError:  # the origin is such a view
+        return False
 
 
 def _own_attributes(obj: Any) -> dict[str, Any]:

@@ -100,6 +100,11 @@ def save_model(
             f"The model's structure takes more than {MOST_TEXT_BYTES >> 20} MiB of text, so it "
             "would not load. Keep long lists of numbers in arrays."
         )
+    for name in encoder.superseded:
+        access.warn(
+            f"The model holds a class named {name}, but that name now means another class, which "
+            "is the one that loading will build. If that is not meant, give it a name of its own."
+        )
     with atomic.replacing(target, overwrite=overwrite, check_ours=_check_ours) as new:
         if combine:
             new.write_bytes(content)

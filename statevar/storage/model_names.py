@@ -106,6 +106,11 @@ def name_of(obj: Any) -> str | None:
     return _trusted_by_id("optax" in sys.modules).get(id(obj))
 
 
+def is_superseded(cls: type, name: str) -> bool:
+    """Whether the name of a class now means another one, as after a notebook's cell ran again."""
+    return isinstance(current := _lookup(name), type) and current is not cls
+
+
 def call_that_made(closure: Any) -> tuple[str, dict[str, Any]] | None:
     """The trusted factory and arguments that give an equal closure, such as a schedule."""
     if not isinstance(closure, types.FunctionType):

@@ -88,11 +88,32 @@ def require_values(arrays: list[tuple[Node, str, Any]]) -> None:
             )
 
 
+def state_fits(optimizer: Any) -> bool:
+    """Whether an optimizer's state is what its factory, settings and target would make now."""
+    with _hidden_variables_are_stored():
+        params = optimizer._find_params()
+    if params.keys() != dict(optimizer._params).keys():
+        return False
+    slots, expected = optimizer._slots(), jax.tree.leaves(optimizer._state_types(params))
+    if not len(slots) == len(expected) == len(Graph(optimizer.state).variables):
+        return False
+    is_stacked = optimizer.step.ndim > 0  # then its counters have axes that `init` would not give
+    return is_stacked or [slot.shape for slot in slots] == [leaf.shape for leaf in expected]
+
+
 class _Weights(Snapshot):
     """Lists no other paths of shared variables, which the structure already records.
 
     Where modules link to their neighbours, those paths are too many to find in linear time.
     """
+
+    def __init__(self, model: Any) -> None:
+        graph = Graph(model)
+        # Given the model, a snapshot would refuse its plain arrays, which the structure stores.
+        super().__init__(list(graph.variables.values()))
+        self._graph = graph
+        self._values = dict(zip(graph.variables, self._values.values(), strict=True))
+        self.arrays = dict(zip(graph.variables, self.arrays.values(), strict=True))
 
     def entries(self) -> dict[str, Entry]:
         self._graph._aliases = {id(v): [path] for path, v in self._graph.variables.items()}

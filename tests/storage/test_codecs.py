@@ -1,3 +1,4 @@
+import collections
 import dataclasses
 import functools
 import io
@@ -5,6 +6,7 @@ import pathlib
 import re
 import threading
 import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -231,6 +233,95 @@ def test_the_manual_lists_every_trusted_function():
     }
 
 
+def test_a_stacked_module_keeps_its_views_and_its_optimizer(again):
+    def member(start):
+        m = Box(w=sv.TrainVar(start + jnp.arange(3.0)))
+        m.tail, m.last = sv.VariableView(m.w, slice(1, None)), sv.VariableView(m.w, (..., 2))
+        m.second = sv.VariableView(m.tail, 0)
+        m.optimizer = sv.Optimizer(m, optax.adam, learning_rate=0.5)
+        return m
+
+    def step(m):
+        m.optimizer.update({"w": jnp.ones(3)})
+        return m.second.value
+
+    loaded = again(sv.vmap(member)(jnp.array([0.0, 10.0])))
+    assert loaded.last.tolist() == [2, 12]
+    np.testing.assert_allclose(sv.vmap(step)(loaded), [0.5, 10.5], atol=1e-4)
+    assert loaded.optimizer.step.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("change", ["target", "settings"])
+def test_an_optimizer_that_would_not_load_is_refused_at_saving(change):
+    model = Box(w=sv.TrainVar(1.0))
+    model.optimizer = sv.Optimizer(model, optax.sgd, learning_rate=0.1)
+    if change == "target":
+        model.extra = sv.TrainVar(1.0)
+    else:
+        model.optimizer.settings["momentum"] = 0.9
+    with pytest.raises(sv.CheckpointError, match=r"'optimizer'.*no longer suits"):
+        sv.describe(model)
+
+
+class Named(Box):
+    def __hash__(self):
+        return hash(self.name)
+
+    def __eq__(self, other):
+        return self.name == other.name
+
+
+class Defaulted(Named):
+    name = "unnamed"
+
+
+@pytest.mark.parametrize("cls", [Named, Defaulted])
+def test_keys_that_hash_by_their_attributes_are_found_in_a_cycle(again, cls):
+    a, b = cls(name="a"), cls(name="b")
+    a.peers, b.peers, b.group = {b: 1}, collections.OrderedDict({a: 2, b: 3}), {a, b}
+    a, b = again([a, b])
+    assert (a.peers[b], b.peers[a], b.peers[b]) == (1, 2, 3)
+    assert b.group == {a, b}
+    assert a in b.group
+
+
+def test_a_frozenset_that_cannot_be_hashed_again_is_refused(again):
+    a = Defaulted(name="a")
+    a.group = frozenset([a])
+    with pytest.raises(sv.CheckpointError, match=r"model\.group.*\$set instead"):
+        again(a)
+
+
+def test_a_name_that_means_another_class_is_never_silent(again):
+    twin = collections.namedtuple("Point", "y x", module=Point.__module__)
+    with pytest.raises(sv.CheckpointError, match=r"'1'.*two different classes named"):
+        again([Point(1, 2), twin(1, 2)])
+    with pytest.warns(UserWarning, match="Point, but that name now means another class"):
+        assert again(twin(y=1, x=2)) == Point(x=2, y=1)
+
+
+@pytest.mark.parametrize(("key", "most"), [("a", 80), (0, 40)])
+def test_the_deepest_model_that_saves_also_loads(again, key, most):
+    model = np.ones((1,) * 32)
+    for _ in range(most):
+        model = collections.OrderedDict({key: model}) if key == 0 else Box(a=model)
+    assert_same(model, again(model))
+    with pytest.raises(sv.CheckpointError, match="80 objects deep"):
+        again([model])
+
+
+def deleted_array():
+    array = jnp.ones(2) + 1
+    array.delete()
+    return array
+
+
+def labelled_partial():
+    function = functools.partial(double)
+    function.label = "a"
+    return function
+
+
 def local_module():
     class Local(sv.Module):
         pass
@@ -251,6 +342,9 @@ def local_module():
         (lambda: np.array([None]), "dtype object"),
         (lambda: jax.jit(Counter(1).add), r"sv\.jit"),
         (local_module, "top level"),
+        (lambda: weakref.proxy(double), "weak reference"),
+        (deleted_array, "deleted or donated"),
+        (labelled_partial, "attribute label"),
         (lambda: sv.Optimizer(sv.TrainVar(1.0), optax.sgd(0.1)), "Pass a factory"),
         (lambda: nnx.Dropout(0.5), r"Flax.*sv\.save"),
         (lambda: sv.from_nnx(nnx.Dropout(0.5)), r"Flax.*sv\.save"),

@@ -35,6 +35,27 @@ model = sv.load_model(sys.argv[1], allow=["tests.storage.model_examples"])
 sv.save(sys.argv[2], {"model": model, "trace": sv.Variable(model.run(20))})
 """
 
+# Dies with everything written, between the two renames of a swap, or just after the swap.
+KILLED = """
+import os, pathlib, sys, statevar as sv
+from statevar.storage import atomic
+path, moment = pathlib.Path(sys.argv[1]), sys.argv[2]
+rename, commit = pathlib.Path.rename, atomic._commit
+def die(*_):
+    os.kill(os.getpid(), 9)
+def commit_and_die(new, target):
+    if target == path and moment == "before":
+        die()
+    commit(new, target)
+    if target == path:
+        die()
+atomic._commit = commit_and_die
+if moment == "between":
+    atomic._exchange = lambda a, b: False
+    pathlib.Path.rename = lambda a, b: die() if b == path else rename(a, b)
+sv.save_model(path, {"n": 2, "v": sv.Variable(2.0)}, overwrite=True)
+"""
+
 
 def files(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
@@ -129,6 +150,14 @@ def test_without_weights_variables_are_zeros_and_plain_arrays_stay(tmp_path, com
     assert loaded.w.tolist() == [1, 1, 1]
 
 
+def test_a_container_may_hold_arrays_and_numbers_beside_its_variables(tmp_path):
+    layers = [Box(w=sv.Variable(float(i))) for i in range(12)]
+    model = {"layers": layers, "epoch": 3, "mean": np.arange(100.0), "key": jax.random.key(1)}
+    sv.save_model(tmp_path / "m", model)
+    assert_same(model, sv.load_model(tmp_path / "m"))
+    assert sv.load_arrays(tmp_path / "m" / "weights")["layers.10.w"] == 10
+
+
 def test_variables_that_no_path_reaches_are_stored_too(tmp_path):
     model = Plain(
         v=sv.Variable(2.0), rng=sv.RandomState(4), keys=jax.random.split(jax.random.key(0), 70)
@@ -149,6 +178,8 @@ def test_combine_refuses_a_large_model(tmp_path):
     with pytest.raises(sv.CheckpointError, match=r"1,000,001 values.*at most 1,000,000"):
         sv.save_model(tmp_path / "m", Box(w=sv.Variable((1_000_001,))), combine=True)
     assert not os.listdir(tmp_path)
+    sv.save_model(tmp_path / "m", sv.Variable((1_000_000,), jnp.int8), combine=True)
+    assert sv.load_model(tmp_path / "m").shape == (1_000_000,)
 
 
 def test_64_bit_variables_are_never_narrowed(tmp_path):
@@ -159,10 +190,12 @@ def test_64_bit_variables_are_never_narrowed(tmp_path):
         sv.load_model(tmp_path / "m")
 
 
-def test_a_sharded_model_loads_whole(tmp_path):
+@pytest.mark.parametrize("combine", [False, True])
+def test_a_sharded_model_loads_whole(tmp_path, combine):
     model = Box(w=sv.Variable(np.arange(16.0), axis_names=["rows"]))
     sv.shard(model, jax.sharding.Mesh(jax.devices(), ("x",)), {"rows": "x"})
-    sv.save_model(tmp_path / "m", model)
+    model.plain = jnp.outer(model.w.value, model.w.value)
+    sv.save_model(tmp_path / "m", model, combine=combine)
     assert_same(model, sv.load_model(tmp_path / "m"))
 
 
@@ -198,6 +231,18 @@ def test_a_failed_save_leaves_the_old_model(tmp_path, monkeypatch):
     with pytest.raises(sv.CheckpointError, match="No space"):
         sv.save_model(tmp_path / "m", Box(v=sv.Variable(1.0)), overwrite=True)
     assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("moment", ["before", "between", "after"])
+def test_a_kill_leaves_the_old_model_or_the_new(tmp_path, moment):
+    path = tmp_path / "m"
+    sv.save_model(path, {"n": 1, "v": sv.Variable(1.0)})
+    killed = subprocess.run([sys.executable, "-c", KILLED, path, moment], check=False)
+    assert killed.returncode == -9
+    loaded = sv.load_model(path)
+    assert loaded["n"] == loaded["v"] == (2 if moment == "after" else 1)
+    sv.save_model(path, {"n": 3}, overwrite=True)
+    assert (sv.load_model(path), os.listdir(tmp_path)) == ({"n": 3}, ["m"])
 
 
 def test_a_save_during_a_load_is_noticed(tmp_path, monkeypatch):

@@ -188,6 +188,9 @@ def test_no_code_of_a_module_runs(load):
         (optimizer({"$function": "optax.adamw"}, learning_rate=1, mask=WATCHFUL), "could call"),
         (optimizer({"$function": "optax.sgd"}) | {"_tx": WATCHFUL}, "cannot set"),
         ({"$id": "t", "$tuple": [{"$ref": "t"}]}, "made from itself"),
+        ({"$deque": [1, 2], "$maxlen": 1}, "more than 1 items"),
+        ({"$dict": [[1, "a"], [1, "b"]]}, "keys are equal"),
+        ({"$set": [[]]}, "unhashable"),
         ({"$variable": "statevar.Variable", "$shape": [10**12], "$dtype": "int8"}, "64 GiB"),
         (VARIABLE | {"$shape": [10**8]}, "does not have the shape"),
         ({"$array": "numpy", "$shape": [999], "$dtype": "<U999999", "$value": []}, "1 GiB"),
@@ -199,6 +202,17 @@ def test_no_code_of_a_module_runs(load):
 def test_a_file_gets_no_more_than_it_may(load, node, message):
     with pytest.raises(sv.CheckpointError, match=message):
         load(node)
+
+
+def test_text_beyond_the_limit_is_neither_read_nor_written(tmp_path, monkeypatch):
+    with (tmp_path / "large.json").open("wb") as file:
+        file.truncate((256 << 20) + 1)
+    with pytest.raises(sv.CheckpointError, match="larger than 256 MiB"):
+        sv.load_model(tmp_path / "large.json")
+    monkeypatch.setattr("statevar.storage.model_files.MOST_TEXT_BYTES", 1 << 20)
+    with pytest.raises(sv.CheckpointError, match="more than 1 MiB of text"):
+        sv.save_model(tmp_path / "m", "a" * (1 << 20))
+    assert not (tmp_path / "m").exists()
 
 
 def test_limits_are_stated_in_the_refusal(load):
