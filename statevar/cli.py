@@ -15,7 +15,7 @@ from statevar.graph.paths import natural_order
 from statevar.reports.differences import compare
 from statevar.reports.spreadsheets import check_worksheet_name, json_text
 from statevar.reports.statistics import describe_entry, stats
-from statevar.reports.tables import Table, natural_bytes, printable
+from statevar.reports.tables import Table, natural_bytes, print_escaped, printable
 from statevar.storage.sources import DamagedError, list_steps, open_source
 
 OK, FOUND, FAILED = 0, 1, 2
@@ -48,7 +48,7 @@ def _complain(message: str) -> None:
 
 
 def _say(line: str) -> None:
-    print(printable(line))
+    print_escaped(printable(line))
 
 
 def _some(count: int, noun: str) -> str:

@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 import subprocess
@@ -106,6 +107,13 @@ def test_verify_says_when_there_are_no_checksums(cli, tmp_path):
 
     save_file({"w": np.ones(2)}, tmp_path / "a.safetensors")
     assert "no checksums" in cli("verify", tmp_path / "a.safetensors")
+
+
+def test_an_output_that_lacks_a_character_gets_its_escape(tmp_path, monkeypatch):
+    sv.save(tmp_path / "τ", {"τ": sv.Variable(1.0)})
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw := io.BytesIO(), "ascii"))
+    assert [main([command, str(tmp_path / "τ")]) for command in ("show", "verify")] == [0, 0]
+    assert raw.getvalue().count(rb"\u03c4") == 3
 
 
 def test_errors_take_one_line(cli, run, tmp_path):

@@ -185,6 +185,7 @@ class _Drawing:
                     cluster.graph_attr = {
                         "label": _label(member.layer.path, _title(member)),
                         "labeljust": "r",  # edges come in on the left, beside their labels
+                        "margin": "14",  # dot leaves no room for the labels of edges
                         "fontcolor": "#555555",
                         "style": "rounded,filled",
                         "color": "#aab2bd",

@@ -19,6 +19,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def print_escaped(text: str) -> None:
+    """`print`, with escapes for what the output's encoding lacks."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
+
+
 def natural_bytes(count: int) -> str:
     return humanize.naturalsize(count, binary=True)
 
@@ -110,8 +116,7 @@ class Table:
             sys.modules["IPython.display"].display(bundle, raw=True)
         else:
             styled = sys.stdout.isatty() and not console.no_color and not console.is_dumb_terminal
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print(self.text(widths, styled).encode(encoding, "backslashreplace").decode(encoding))
+            print_escaped(self.text(widths, styled))
 
 
 _GAP = 2

@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from statevar.core import access
 from statevar.core.cell import Cell, next_serial
-from statevar.core.variable import Variable
+from statevar.core.variable import TrainVar, Variable
 from statevar.graph.blueprint import is_stateful
 from statevar.reports.dataflow import Dataflow, Node
 from statevar.reports.interception import Recorder, mapped
@@ -66,11 +67,20 @@ def inspect_model(
         v: Node("input", name, aval=v.aval) for (name, _), v in zip(arrays, given, strict=True)
     }
     variables_given = {id(leaf): name for name, leaf in named if isinstance(leaf, Variable)}
+    strays = []
     for item, value in zip(staged.closure, values, strict=False):
-        key = id(item.variable()) if isinstance(item, Cell) else None
+        key = id(variable := item.variable() if isinstance(item, Cell) else None)
         for role, names in (("weight", structure.parameters), ("input", variables_given)):
             if key in names:
                 starts[value] = Node(role, names[key], aval=value.aval)
+        if isinstance(variable, TrainVar) and value not in starts:
+            strays.append(item)
+    if strays:
+        access.warn(
+            f"The call uses TrainVars that the model has no path to, such as {strays[0]}, so the "
+            "report leaves them out. Hold their layer itself in an attribute, not only a function "
+            "such as sv.jit(layer)."
+        )
     flattener = Flattener(recorder.calls)
     flattener.run(staged.jaxpr, values)
     return structure, Dataflow(flattener.operations, starts, depth)

@@ -367,3 +367,9 @@ def test_bad_arguments():
         sv.summary(Neurons(), X)
     with pytest.raises(TypeError, match="ShapeDtypeStruct"):
         sv.summary(Linear(4, 4), (2, 4))
+
+
+def test_weights_that_the_model_has_no_path_to_are_not_left_out_silently():
+    outside = Linear(4, 4)
+    with pytest.warns(UserWarning, match="no path to, such as TrainVar"):
+        assert sv.summary(net(lambda m, x: m.a(outside(x)), "a"), X).total_params == 20

@@ -34,3 +34,13 @@ def test_looking_is_no_read():
     texts = []
     jax.jit(lambda: texts.append(treescope.render_to_text(variable)))()
     assert "Variable(" in texts[0]
+
+
+def test_repr_is_one_short_line():
+    model = sv.Module()
+    model.small, model.large = sv.TrainVar(0.5), sv.Variable((1000, 1000))
+    model.layers, model.me = [sv.Module() for _ in range(100)], model
+    assert repr(model) == (
+        "Module(small=TrainVar(float32[], 0.5), large=Variable(float32[1000, 1000]), "
+        f"layers=[{'Module(...), ' * 6}...], me=Module(...))"
+    )
