@@ -24,6 +24,7 @@ from statevar.core.stack import VariableStack
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.graph.module import Module, fill_module
+from statevar.graph.paths import children
 
 #: Objects that transforms pass by reference.
 STATEFUL = (Variable, Module, VarList, VarDict)
@@ -66,7 +67,8 @@ class Blueprint:
         self, tree: Any, steps: list[Step] | None, owners: list[int], loose: dict[int, str]
     ) -> None:
         self.tree = tree
-        #: The arrays that are attributes of a module rather than values of variables, by place.
+        #: The arrays that no path leads to, so that nothing would slice them again, by place.
+        #: Each has a text that says what it is and the remedy.
         self.loose = loose
         self._steps = steps
         #: For each array, the leaf of `tree` that it is, or is part of.
@@ -100,6 +102,7 @@ def take_apart(result: Any, since: int) -> tuple[list[Any], Blueprint, list[Any]
             )
         steps.append(planner.plan(leaf) if is_stateful(leaf) else planner.array(leaf))
         owners += [i] * (len(planner.arrays) - len(owners))
+    planner.follow_paths([leaf for leaf in leaves if is_stateful(leaf)])
     return planner.arrays, Blueprint(tree, steps, owners, planner.loose), planner.outer
 
 
@@ -111,6 +114,7 @@ class _Planner:
         self.arrays: list[Any] = []
         self.outer: list[Any] = []
         self.loose: dict[int, str] = {}
+        self._places: dict[int, int] = {}
         self._attribute = ""
         self.seen: dict[int, tuple[Any, Step]] = {}
 
@@ -119,9 +123,23 @@ class _Planner:
         self.arrays.append(value)
         return lambda build: build.arrays[at]
 
+    def follow_paths(self, pending: list[Any]) -> None:
+        """A variable counts as loose until a path from one of these is found to it."""
+        seen = set()
+        while pending:
+            node = pending.pop()
+            is_outer = is_stateful(node) and birth(node).born < self.since
+            if id(node) not in seen and (not is_outer or isinstance(node, VariableView)):
+                seen.add(id(node))
+                self.loose.pop(self._places.get(id(node), -1), None)
+                pending += children(node).values()
+
     def plan(self, obj: Any) -> Step:
         if isinstance(obj, _jax.Tracer):
-            self.loose[len(self.arrays)] = self._attribute
+            self.loose[len(self.arrays)] = (
+                f"its attribute {self._attribute} is a plain array that may differ by lane or "
+                "step. Hold it in an sv.Parameter, or make a constant with NumPy."
+            )
             return self.array(obj)
         if id(obj) in self.seen:
             return self.seen[id(obj)][1]
@@ -214,8 +232,12 @@ class _Planner:
         value, layout, ready, site = access.read_raw(cell), obj._layout, obj._ready, cell.site
         if isinstance(value, Placeholder) and not is_numeric(value.leaf):
             return lambda build: cls._from_parts(value, layout, ready, site)
-        at = len(self.arrays)
+        at = self._places[id(obj)] = len(self.arrays)
         self.arrays.append(access.read(cell))
+        self.loose[at] = (
+            f"no path leads to a {cls.__name__} in {self._attribute}, so it could not be mapped "
+            "later. Hold it, or its module, in an attribute, list or dict, or return it too."
+        )
 
         def make(build: _Build) -> Any:
             array, axis = build.arrays[at], build.axes[at] if build.axes else None

@@ -10,7 +10,7 @@ import json
 import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from statevar.core.access import warn
@@ -150,11 +150,7 @@ class Graph:
         if isinstance(obj, getattr(nnx, "Module", ())):
             warn(f"The Flax layer {name} is not trained or saved. Wrap it with sv.from_nnx.")
             return
-        inside: Any = obj if isinstance(obj, set | frozenset | collections.deque) else ()
-        if not isinstance(obj, type | types.ModuleType) and not inspect.isroutine(obj):
-            own = getattr(obj, "__dict__", {})
-            inside = (*inside, *(value for key, value in own.items() if not key.startswith("_")))
-        for member in inside:
+        for member in _inside(obj):
             if (_is_stored(member) or isinstance(member, Module)) and id(member) not in self._edges:
                 warn(
                     f"A {type(member).__name__} inside a {name} has no path, so it is not trained "
@@ -196,6 +192,23 @@ class Graph:
                 if is_direct and self._edges[id(child)] and visits[id(child)] <= _MOST_ALIASES:
                     pending.append((step, (*trail, id(child))))
         return aliases
+
+
+def _inside(obj: Any) -> Iterator[Any]:
+    """What an object that has no paths plainly holds, or calls."""
+    called: tuple[Any, ...] = ()
+    if isinstance(obj, functools.partial):
+        called = obj.func, *obj.args, *obj.keywords.values()
+    elif isinstance(obj, types.MethodType):
+        called = (obj.__self__,)
+    elif callable(obj) and hasattr(type(obj), "recipe"):  # a transformed function
+        called = (obj.recipe[1],)
+    elif isinstance(obj, set | frozenset | collections.deque):
+        yield from obj
+    elif not isinstance(obj, type | types.ModuleType) and not inspect.isroutine(obj):
+        yield from (v for key, v in getattr(obj, "__dict__", {}).items() if not key.startswith("_"))
+    for part in called:
+        yield from (part,) if isinstance(part, NODES) else _inside(part)
 
 
 def _is_stored(node: Any) -> bool:

@@ -28,7 +28,7 @@ class Optimizer(Module):
     """Trains the `TrainVar`s of a target, each once, with an Optax transformation.
 
     Optax sees the parameters as `{path: array}`, so masks and labels go by path. The optimizer's
-    own paths cover only its state: save it together with the model.
+    own paths cover only its state, with any settings that are variables: save it with the model.
 
     Args:
         target: A variable, a module or a container of them.
@@ -41,7 +41,7 @@ class Optimizer(Module):
         state: The transformation's state, as variables in nested dicts.
     """
 
-    _unwalked = frozenset({"target", "factory", "settings", "_tx", "_params", "_places", "_tree"})
+    _unwalked = frozenset({"target", "factory", "_tx", "_params", "_places", "_tree"})
 
     _tree: Any
     _tx: Any

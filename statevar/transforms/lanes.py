@@ -52,13 +52,10 @@ def common_length(lengths: list[tuple[object, int]], transform: str) -> int:
     return length
 
 
-def refuse_loose_arrays(names: Iterable[str]) -> None:
-    """Only variables are sliced again later, so a plain array must not be stacked with them."""
-    for name in names:
-        raise TraceError(
-            f"Cannot stack the returned module: its attribute {name} is a plain array that may "
-            "differ by lane or step. Hold it in an sv.Parameter, or make a constant with NumPy."
-        )
+def refuse_loose_arrays(problems: Iterable[str]) -> None:
+    """Only variables with a path are sliced again later, so nothing else may be stacked."""
+    for problem in problems:
+        raise TraceError(f"Cannot stack the returned module: {problem}")
 
 
 def values_of_outer(result: Any, since: int) -> Any:

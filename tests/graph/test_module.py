@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import itertools
 import pickle
 import types
@@ -147,3 +148,19 @@ def test_dataclasses_and_properties_work():
     assert read() == 3
     gain.power = 2
     assert read() == 9 and list(sv.variables(gain)) == ["raw"]
+
+
+@pytest.mark.parametrize(
+    "wrap", [sv.jit, sv.remat, functools.partial, lambda m: m.__call__, lambda m: sv.jit(m.train)]
+)
+def test_a_layer_that_is_held_only_through_a_callable_is_pointed_out(wrap):
+    class Layer(Box):
+        def __call__(self):
+            return self.w.value
+
+    layer = Layer(w=one(sv.TrainVar))
+    root = Box(call=wrap(layer))
+    with pytest.warns(UserWarning, match="Layer inside a .* has no path"):
+        sv.variables(root)
+    root.layer = layer
+    assert list(sv.variables(root)) == ["layer.w"]

@@ -112,3 +112,14 @@ def test_settings_and_state_can_be_changed_between_steps():
     assert moved(plain, lambda o: o.settings.update(learning_rate=5.0)) == 7
     injected = sv.Optimizer(w, optax.inject_hyperparams(optax.sgd)(1.0))
     assert moved(injected, lambda o: o.state["hyperparams"].update(learning_rate=5.0)) == 7
+
+
+def test_an_ensemble_sweeps_a_setting():
+    def make(rate):
+        w = sv.TrainVar((2,))
+        return w, sv.Optimizer(w, optax.sgd, learning_rate=sv.Parameter(rate))
+
+    w, optimizer = sv.vmap(make)(jnp.array([1.0, 10.0]))
+    sv.vmap(lambda w, optimizer: optimizer.update(jnp.ones(2)))(w, optimizer)
+    assert w.tolist() == [[-1, -1], [-10, -10]]
+    assert list(sv.variables(optimizer)) == ["settings.learning_rate", "step"]

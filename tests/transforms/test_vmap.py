@@ -127,3 +127,15 @@ def test_axes_are_never_guessed():
         sv.vmap(lambda a, b: 0, in_axes=(0, None))(plain, sv.var_list([plain]))
     sv.vmap(lambda v, x: v.update(x), in_axes=(1, 0))(plain, XS)
     assert_array_equal(plain, XS.T)
+
+
+@pytest.mark.parametrize("stack", [lambda f, xs: sv.vmap(f)(xs), sv.for_loop])
+def test_a_variable_with_no_path_is_not_stacked(stack):
+    def make(x):
+        module, gain = sv.Module(), sv.Parameter(x)
+        module.scale = lambda y: gain * y
+        return module
+
+    with pytest.raises(sv.TraceError, match=r"no path leads to a Parameter in Module\.scale"):
+        stack(make, jnp.arange(2.0))
+    assert sv.jit(make)(3.0).scale(2) == 6
