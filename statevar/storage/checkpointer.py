@@ -24,6 +24,7 @@ from statevar.storage.locations import (
     is_url,
     list_steps,
     locate,
+    orbax_steps,
     step_folder,
 )
 from statevar.storage.matching import Rename
@@ -70,6 +71,8 @@ class Checkpointer:
         self._job: Job | None = None
         #: The step that was last saved or restored, which is the only one that may be replaced.
         self._current: int | None = None
+        #: Whether the restore of that step left out or converted some of what it holds.
+        self._is_partial = False
         #: The steps that lay beyond the one restored.
         self._superseded: list[int] = []
         self._notices: dict[str, bool] = {}
@@ -146,9 +149,11 @@ class Checkpointer:
         if is_repeat and is_url(folder):
             warn(f"Step {step} is already stored, and stays: at a URL it cannot be replaced.")
             return False
-        if is_repeat:  # the final, forced save of a loop must not cost a step its metrics
+        if is_repeat:  # the final, forced save of a loop must not cost a step its notes
             with contextlib.suppress(CheckpointError):
-                numbers = manifest.read(folder).metrics | numbers
+                old = manifest.read(folder)
+                numbers = old.metrics | numbers
+                metadata = old.metadata if metadata is None else metadata
         save = Save(folder, snapshot, is_repeat, True, metadata, numbers, step, team)
         self._job = Job(f"save of step {step}", lambda: self._write(save, step))
         return True
@@ -189,12 +194,18 @@ class Checkpointer:
                 damage.append(str(error))
                 continue
             self.metadata, self._current = report.metadata, candidate
+            self._is_partial = bool(only or report.unexpected or cast or callable(rename))
             self._superseded = [later for later in stored if later > candidate]
             if damage:
                 warn("\n".join([f"Restored step {candidate}, the newest good one.", *damage]))
             return candidate
         if damage:
             raise CheckpointError("\n".join([f"No step of {self.directory} is whole.", *damage]))
+        if self.directory.is_dir() and orbax_steps(self.directory):
+            warn(
+                f"Nothing was restored: the steps in {self.directory} are Orbax's, not a "
+                "Checkpointer's. To go on from the latest of them, call sv.restore on the folder."
+            )
         return None
 
     def _numbers(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
@@ -216,6 +227,11 @@ class Checkpointer:
         if not stored or step > stored[-1]:
             return False
         if step == stored[-1] == self._current:
+            if self._is_partial:
+                raise CheckpointError(
+                    f"Cannot replace step {step}: it was restored in part or converted, so stored "
+                    "values would be lost. Save under a later step, or to a new folder."
+                )
             return True
         raise CheckpointError(
             f"Cannot save step {step}: {self.directory} already has step {stored[-1]}. To go on "
@@ -230,7 +246,7 @@ class Checkpointer:
         if step in self._superseded:
             save.team.lead(self._set_aside)
         save.run(False, self._set_aside)
-        self._current, self._superseded = step, []
+        self._current, self._superseded, self._is_partial = step, [], False
         save.team.lead(self._prune)
 
     def _set_aside(self) -> None:

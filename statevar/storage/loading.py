@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from statevar.core.frames import current_frame, peek
 from statevar.core.variable import Variable, is_abstract
 from statevar.errors import CheckpointError
 from statevar.storage.entries import Entry, Region, Source, bounded, corners, raw_bytes, whole
@@ -107,8 +108,16 @@ def _place(batch: list[_Load], parts: list[list[np.ndarray]]) -> Iterator[jax.Ar
 def _placement(variable: Variable) -> Any:
     """The variable's sharding, or None if JAX is free to move it, as it must then remain."""
     sharding = variable._layout.sharding
-    if sharding is not None or is_abstract(variable):
+    if sharding is not None:
         return sharding
+    if is_abstract(variable):
+        # `nnx.eval_shape` names the mesh of `jax.set_mesh` without its devices.
+        planned = peek(variable._cell, current_frame()).value.sharding
+        if not isinstance(planned, jax.NamedSharding):
+            return None
+        mesh = jax.sharding.get_mesh()
+        fits = not mesh.empty and planned.mesh == mesh.abstract_mesh
+        return jax.NamedSharding(mesh, planned.spec) if fits else None
     value = variable.value
     return value.sharding if value.committed else None
 

@@ -38,7 +38,14 @@ def locate(path: PathLike) -> Path:
 
         remote: Any = epath.Path(text)
         return remote
-    local = Path(text).expanduser().resolve()
+    try:
+        local = Path(text).expanduser().resolve()
+    except (ValueError, RuntimeError) as error:  # a null byte, an unknown user, a loop of links
+        raise CheckpointError(f"Cannot use the path {text!r}: {error}") from error
+    if re.search(r"[\ud800-\udfff]|\.__lock(/|$)", str(local)):  # TensorStore cannot open these
+        raise CheckpointError(
+            f"Cannot use the path {str(local)!r}: names must be UTF-8 and not end in '.__lock'."
+        )
     if "\\" in str(local):  # TensorStore would turn it into a slash, and use another folder
         raise CheckpointError(f"The path {local} has a backslash in it. Separate folders with '/'.")
     return local
@@ -73,8 +80,19 @@ def list_steps(run: PathLike) -> dict[int, Path]:
         return {step: folder for step, folder in found.items() if holds_checkpoint(folder)}
 
 
+def orbax_steps(run: Path) -> dict[int, Path]:
+    """The steps of a run as Orbax's `CheckpointManager` and Flax name them."""
+    return {
+        int(match[1]): child
+        for child in sorted(run.iterdir())
+        if (match := re.fullmatch("(?:checkpoint_|step_)?([0-9]+)", child.name))
+        and any((child / name).exists() for name in (ORBAX_METADATA, "_CHECKPOINT_METADATA"))
+        and not is_unfinished(child)
+    }
+
+
 def holds_checkpoint(folder: Path) -> bool:
-    marks = (MANIFEST, ORBAX_METADATA)
+    marks = (MANIFEST, ORBAX_METADATA, "ocdbt.process_0", "manifest.ocdbt")
     is_marked = folder.is_dir() and any((folder / name).exists() for name in marks)
     return is_marked and not is_unfinished(folder)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from typing import Any
 
 import jax
@@ -58,7 +57,7 @@ def _kinds(cls: type) -> tuple[str, ...]:
 
 
 def _refuse_loose_values(target: Any) -> None:
-    """Arrays and numbers that were listed beside the modules would be left out in silence."""
+    """What was listed beside the modules would be left out in silence."""
     pending, seen = [("", target)], set()
     while pending:
         path, node = pending.pop()
@@ -76,7 +75,7 @@ def _refuse_loose_values(target: Any) -> None:
                     f"Cannot save '{step}' ({type(item).__name__}): only variables are stored. "
                     "Wrap arrays in sv.Variable, and Flax models with sv.from_nnx or sv.from_linen."
                 )
-            elif isinstance(item, numbers.Number):
+            elif not (item is None or isinstance(item, str) or callable(item)):
                 warn(f"'{step}' is no variable, so it is not saved. Pass it in metadata=.")
 
 

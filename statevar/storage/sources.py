@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from pathlib import Path
 
 from statevar.errors import CheckpointError
@@ -15,8 +14,10 @@ from statevar.storage.locations import (
     ORBAX_METADATA,
     PathLike,
     explained,
+    holds_checkpoint,
     list_steps,
     locate,
+    orbax_steps,
     surviving,
 )
 from statevar.storage.reader import CheckpointSource
@@ -57,19 +58,12 @@ def _open_folder(folder: Path) -> Source:
         return CheckpointSource(folder)
     if (folder / ORBAX_METADATA).exists():
         return OrbaxSource(folder, {"": folder})
-    if steps := list_steps(folder):
+    if holds_checkpoint(folder):
+        raise DamagedError(f"{folder} is damaged: {MANIFEST} and {ORBAX_METADATA} are missing.")
+    if steps := list_steps(folder) or orbax_steps(folder):
         return _open_latest(steps)
     children = sorted(folder.iterdir())
     trees = {c.name: c for c in children if c.is_dir() and (c / ORBAX_METADATA).exists()}
-    # Orbax's CheckpointManager and Flax name the steps of a run like this.
-    numbered = {
-        int(match[1]): child
-        for child in children
-        if (match := re.fullmatch("(?:checkpoint_)?([0-9]+)", child.name))
-        and (child.name in trees or (child / "_CHECKPOINT_METADATA").exists())
-    }
-    if numbered:
-        return _open_latest(numbered)
     if trees and (folder / "_CHECKPOINT_METADATA").exists():
         return OrbaxSource(folder, trees if len(trees) > 1 else {"": trees.popitem()[1]})
     for suffix in (".safetensors.index.json", ".safetensors"):

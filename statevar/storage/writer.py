@@ -72,6 +72,11 @@ class Save:
         except CheckpointError:
             raise
         except Exception as error:  # Orbax and TensorStore report I/O errors in many types
+            if donated := [path for path, a in self.snapshot.arrays.items() if a.is_deleted()]:
+                raise CheckpointError(
+                    f"Cannot write {self.path}: the array of '{donated[0]}' was donated or deleted "
+                    "before it was stored. Call the Checkpointer's wait() before donating it."
+                ) from error
             raise CheckpointError(f"Cannot write {self.path}: {brief(error)}") from error
 
     def _stage(self, staging: contextlib.ExitStack) -> Path:

@@ -151,6 +151,8 @@ def test_values_outside_variables_are_not_dropped_in_silence(tmp_path):
         sv.save(tmp_path / "c", {"net": Net(), "opt": optax.adam(0.1).init(jnp.ones(2))})
     with pytest.warns(UserWarning, match="'step' is no variable"):
         sv.save(tmp_path / "c", {"layers": [Net(), jnp.tanh, None], "step": 3})
+    with pytest.warns(UserWarning, match="'data' is no variable"):
+        sv.save(tmp_path / "d", {"net": Net(), "data": np.random.default_rng(0)})
 
 
 def test_a_view_stores_its_origin(tmp_path):
@@ -273,6 +275,9 @@ def test_paths_that_hold_no_checkpoint(tmp_path, monkeypatch):
         sv.save(tmp_path / "m.safetensors", filled(0))
     with pytest.raises(sv.CheckpointError, match="backslash"):
         sv.save(tmp_path / "runs\\c", filled(0))
+    for path in (tmp_path / "c.__lock", tmp_path / "\udcff", tmp_path / "\0", "~no-such-user/c"):
+        with pytest.raises(sv.CheckpointError, match="Cannot use the path"):
+            sv.save(path, filled(0))
     monkeypatch.chdir(tmp_path)
     with pytest.raises(sv.CheckpointError, match="current folder"):
         sv.save(".", filled(0))

@@ -113,6 +113,7 @@ def test_later_steps_are_moved_aside_by_the_next_save(resumed, next_step):
         lambda step: shutil.rmtree(step / "d"),
         lambda step: os.unlink(step / "statevar.json"),
         lambda step: os.truncate(step / "statevar.json", 50),
+        lambda step: [os.unlink(step / name) for name in ("statevar.json", "_METADATA")],
     ],
 )
 def test_a_damaged_step_is_passed_over_with_a_warning(resumed, harm):
@@ -234,3 +235,32 @@ def test_the_protocol_for_urls(tmp_path, monkeypatch):
     with pytest.raises(sv.CheckpointError, match="cannot be replaced"):
         sv.save(tmp_path / "step_5", filled(9), overwrite=True)
     assert stored_value(tmp_path) == 3
+
+
+def test_saving_the_last_step_again_keeps_its_metadata(tmp_path):
+    with sv.Checkpointer(tmp_path, filled(0)) as run:
+        run.save(1, metadata={"batch": 7})
+        run.save(1, force=True)
+    assert (run.restore(), run.metadata) == (1, {"batch": 7})
+
+
+@pytest.mark.parametrize("options", [{"only": "small"}, {"strict": False}])
+def test_a_step_that_was_restored_in_part_is_not_replaced(tmp_path, options):
+    sv.save(tmp_path / "step_5", filled(5, large=True))
+    run = sv.Checkpointer(tmp_path, filled(0, large="only" in options))
+    assert run.restore(**options) == 5
+    with pytest.raises(sv.CheckpointError, match="Cannot replace step 5"):
+        run.save(5)
+    assert run.save(6) and run.save(6) and run.steps == [5, 6]
+    assert sv.load_arrays(tmp_path / "step_5")["large"][0] == 5
+
+
+def test_an_array_that_the_user_donates_during_a_save_is_named(tmp_path, monkeypatch):
+    gate, write = threading.Event(), writer.Save.run
+    monkeypatch.setattr(writer.Save, "run", lambda *args: gate.wait(30) and write(*args))
+    run = sv.Checkpointer(tmp_path, state := filled(0))
+    run.save(1)
+    state["small"].value.delete()
+    gate.set()
+    with pytest.raises(sv.CheckpointError, match="'small' was donated"):
+        run.wait()

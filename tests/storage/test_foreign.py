@@ -67,15 +67,19 @@ def test_a_lost_orbax_chunk_is_not_read_as_zeros(tmp_path):
         sv.load_arrays(tmp_path / "c")
 
 
-def test_the_run_of_an_orbax_checkpoint_manager(tmp_path):
-    with ocp.CheckpointManager(tmp_path / "run") as manager:
+@pytest.mark.parametrize("prefix", [None, "step"])
+def test_the_run_of_an_orbax_checkpoint_manager(tmp_path, prefix):
+    options = ocp.CheckpointManagerOptions(step_prefix=prefix)
+    with ocp.CheckpointManager(tmp_path / "run", options=options) as manager:
         for step in (9, 10):
             items = {name: ocp.args.StandardSave({"w": np.float32([step])}) for name in "ab"}
             manager.save(step, args=ocp.args.Composite(**items))
     target = {name: {"w": sv.Variable(1)} for name in "ab"}
     assert sv.restore(tmp_path / "run", target).step == 10
     assert target["b"]["w"].item() == 10
-    assert sv.load_arrays(tmp_path / "run/9/a")["w"] == 9
+    assert sv.load_arrays(tmp_path / ("run/step_9/a" if prefix else "run/9/a"))["w"] == 9
+    with pytest.warns(UserWarning, match="are Orbax's.*sv.restore"):
+        assert sv.Checkpointer(tmp_path / "run", target).restore() is None
 
 
 def test_names_that_collided_in_orbax_are_refused(tmp_path):
