@@ -20,10 +20,10 @@ from statevar.core.random import RandomState
 from statevar.core.variable import TrainVar, Variable
 from statevar.core.watch import changed_in_trace, may_change
 from statevar.errors import StateError
-from statevar.graph.module import Module
+from statevar.graph.module import MISSING, Module, attribute
 from statevar.graph.paths import join
 from statevar.interop import inner_calls
-from statevar.interop.nested import map_leaves
+from statevar.interop.nested import lent
 from statevar.interop.nnx_variables import axis_names, first_value
 
 #: Linen has no mode, only conventions: these names, and the value that each has in training.
@@ -41,7 +41,7 @@ def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = N
         variables: What `module.init` returned. Add an empty collection, such as `"cache": {}`, to
             let a later call create its variables.
         rngs: A seed, key or `RandomState` for each of Linen's streams, as in `{"dropout": 0}`, or
-            one for all of them.
+            one that all of them fall back to, as in `module.apply(..., rngs=key)`.
 
     Raises:
         StateError: If some state cannot be carried over. The message has its path.
@@ -66,6 +66,7 @@ class LinenModule(Module):
 
     #: What `train` or `eval` last asked for. Until then, the module's fields stay as they are.
     _mode: bool | None = None
+    _collections: tuple[str, ...] = ()
 
     def __init__(self, module: nn.Module, variables: Mapping[str, Any], rngs: Any) -> None:
         self.module = module
@@ -78,22 +79,42 @@ class LinenModule(Module):
         for name, tree in variables.items():
             if name in ("module", "rngs") or hasattr(LinenModule, name):
                 raise StateError(f"Cannot carry over a collection named {name!r}. Rename it.")
-            setattr(self, name, _absorbed(tree, None, None, name, {}))
+            setattr(self, name, tree)
         modes = [getattr(module, flag) == _FLAGS[flag] for flag in _flag_fields(module)]
         if modes:
             super().__setattr__("training", any(modes))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name == "training":
-            self._mode = value
+        if name in self._collections:
+            old = attribute(self, name)
+            writes: dict[Variable, Any] = {}
+            tree = _absorbed(value, old, old, name, writes)
+            if tree is not old and not may_change(self):
+                raise changed_in_trace(f"which variables the collection {name!r} has")
+            access.write_all([variable._cell for variable in writes], writes.values())
+            if tree is not old:
+                super().__setattr__(name, tree)
+        elif name not in ("module", "rngs", "training", "_mode") and name in _fields(self.module):
+            self.module, self._mode = self._configured().clone(**{name: value}), None
+        else:
+            super().__setattr__(name, value)
+            if name == "training":
+                self._mode = value
+
+    def _configured(self) -> nn.Module:
+        return self.module if self._mode is None else _in_mode(self.module, self._mode, {})
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("_") and name != "module":
             if name in _fields(self.module):
-                return getattr(self.module, name)
-            if not hasattr(nn.Module, name) and callable(getattr(type(self.module), name, None)):
-                return types.MethodType(_forwarder(name), self)
+                return getattr(self._configured(), name)
+            member = inspect.getattr_static(type(self.module), name, MISSING)
+            if member is not MISSING and not hasattr(nn.Module, name):
+                if isinstance(member, staticmethod | classmethod) or not hasattr(member, "__get__"):
+                    return getattr(type(self.module), name)
+                if callable(getattr(type(self.module), name)):
+                    return types.MethodType(_forwarder(name), self)
+                return self.apply(getattr, name)
         raise AttributeError(
             f"{name!r} is no collection, field or method of this Linen module. To reach what "
             f"setup() makes, use .apply(lambda module: module.{name}(...))."
@@ -114,11 +135,10 @@ class LinenModule(Module):
 
     def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """`function(module, *args, **kwargs)` with the module bound, as `apply(method=...)`."""
-        module = self.module if self._mode is None else _in_mode(self.module, self._mode, {})
+        module = self._configured()
         trees = {name: getattr(self, name) for name in self._collections}
-        given = jax.tree.map(_boxed_value, trees, is_leaf=_is_variable)
+        given = jax.tree.map_with_path(_boxed_value, trees, is_leaf=_is_variable)
         splits = {name: jax.random.split(stream.value) for name, stream in self.rngs.items()}
-        args, kwargs = map_leaves((args, kwargs), unwrap)
         drawn: set[str] = set()
 
         def method(bound: nn.Module) -> Any:
@@ -126,7 +146,7 @@ class LinenModule(Module):
             drawn.update(_streams_drawn(bound.scope.rng_counters))  # type: ignore[union-attr]
             return result
 
-        with self._observed():
+        with self._observed(), lent((args, kwargs), unwrap) as (args, kwargs):
             result, changed = module.apply(
                 given,
                 rngs={name: keys[1] for name, keys in splits.items()},
@@ -140,7 +160,7 @@ class LinenModule(Module):
             raise changed_in_trace(f"which variables the collection {next(iter(grown))!r} has")
         access.write_all([variable._cell for variable in writes], writes.values())
         for name, tree in grown.items():
-            setattr(self, name, tree)
+            super().__setattr__(name, tree)
         return result
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
@@ -180,7 +200,13 @@ def _is_variable(value: Any) -> bool:
     return isinstance(value, Variable)
 
 
-def _boxed_value(variable: Variable) -> Any:
+def _boxed_value(keys: Any, variable: Any) -> Any:
+    if not _is_variable(variable):
+        path = jax.tree_util.keystr(keys, simple=True, separator=".")
+        raise StateError(
+            f"The variable {path!r} was replaced by {type(variable).__name__}, which is neither "
+            "trained nor saved. Assign to the variable's .value, or assign the whole collection."
+        )
     box = getattr(variable, "_linen_box", None)
     if isinstance(box, nn.Partitioned):
         box = box.replace(names=variable.axis_names or (None,) * variable.ndim)
@@ -206,6 +232,8 @@ def _absorbed(new: Any, old: Any, given: Any, path: str, writes: dict[Variable, 
         }
         is_same = tree.keys() == olds.keys() and all(tree[key] is olds[key] for key in tree)
         return old if is_same and olds is old else tree
+    if _is_variable(new):
+        return new
     if _is_variable(old) and not isinstance(new, tuple | list):
         if _unboxed(new) is not _unboxed(given):
             writes[old] = _unboxed(new)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import types
@@ -12,6 +13,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+
+from statevar.core.attributes import attributes
 
 
 def is_container(value: Any) -> bool:
@@ -40,6 +43,47 @@ def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
     return convert(value)
 
 
+@contextlib.contextmanager
+def lent(
+    arguments: Any, convert: Callable[[Any], Any], back: Callable[[Any], Any] = lambda leaf: leaf
+) -> Iterator[Any]:
+    """`arguments` with its leaves converted, for a call that may change its lists and dicts.
+
+    Those changes reach the originals, and the leaves that the call added pass through `back`.
+    """
+    originals: dict[int, Any] = {}
+    copies: list[tuple[Any, Any, list[Any]]] = []
+
+    def lend(value: Any) -> Any:
+        if not is_container(value):
+            twin = convert(value)
+        else:
+            twin = rebuilt(value, lambda _, item: lend(item))
+            twin = value if _holds(twin, items_of(value)) else twin
+            copies.append((value, twin, list(items_of(twin))))
+        originals[id(twin)] = value
+        return twin
+
+    def returned(item: Any) -> Any:
+        if id(item) in originals:
+            return originals[id(item)]
+        if not is_container(item):
+            return back(item)
+        twin = rebuilt(item, lambda _, inner: returned(inner))
+        return item if _holds(twin, items_of(item)) else twin
+
+    yield lend(arguments)
+    for value, twin, before in copies:
+        if not _holds(twin, before):
+            changed = rebuilt(twin, lambda _, item: returned(item))
+            value.clear()
+            (value.update if isinstance(value, dict) else value.extend)(changed)
+
+
+def _holds(container: Any, items: Any) -> bool:
+    return [(k, id(v)) for k, v in items_of(container)] == [(k, id(v)) for k, v in items]
+
+
 def leaves_of(value: Any) -> list[Any]:
     if not is_container(value):
         return [value]
@@ -47,15 +91,19 @@ def leaves_of(value: Any) -> list[Any]:
 
 
 def held_objects(value: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
-    """The instances of `kinds` that `value` holds, through pytrees, closures and wrappers."""
+    """The instances of `kinds` that `value` holds, through pytrees, records and closures."""
     pending, seen = [value], {}
     while pending:
         for leaf in jax.tree.leaves(pending.pop(), is_leaf=lambda x: isinstance(x, kinds)):
             if isinstance(leaf, kinds):
                 yield leaf
-            elif callable(leaf) and id(leaf) not in seen:
+            elif (callable(leaf) or _is_record(leaf)) and id(leaf) not in seen:
                 seen[id(leaf)] = leaf
                 pending += _captured(leaf)
+
+
+def _is_record(value: Any) -> bool:
+    return isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(type(value))
 
 
 def _captured(function: Any) -> Iterator[Any]:
@@ -68,5 +116,7 @@ def _captured(function: Any) -> Iterator[Any]:
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # the cell is empty
                 yield cell.cell_contents
+    elif _is_record(function):
+        yield list(attributes(function).values())
     else:
         yield inspect.getattr_static(function, "__wrapped__", None)

@@ -16,7 +16,7 @@ from statevar.errors import StateError
 from statevar.graph.filters import variables
 from statevar.graph.module import MISSING, Module
 from statevar.graph.paths import Graph, join
-from statevar.interop.nnx_mirror import Bridge, Mirror
+from statevar.interop.nnx_mirror import Bridge, Mirror, StandIn
 from statevar.interop.nnx_variables import exported, raw_value
 from statevar.transforms.snapshots import snapshot
 
@@ -34,8 +34,6 @@ def from_nnx(module: Any) -> Any:
     Raises:
         StateError: If some state cannot be carried over. The message has its path.
     """
-    if isinstance(module, Exported):
-        return module._as_module()
     leaves = jax.tree.leaves(module, is_leaf=lambda x: isinstance(x, nnx.Pytree))
     if not leaves or not all(isinstance(leaf, nnx.Pytree) for leaf in leaves):
         raise TypeError(
@@ -62,7 +60,7 @@ class _Branch(nnx.Module):
     """One step of a path."""
 
 
-class Exported(nnx.Module):
+class Exported(StandIn):
     """Holds the state of an `sv.Module`, and runs its methods on a fresh copy of it."""
 
     def __init__(self, module: Module) -> None:
@@ -92,9 +90,24 @@ class Exported(nnx.Module):
     def _holder(self, keys: tuple[str, ...]) -> Any:
         return functools.reduce(lambda holder, key: vars(holder)[key], keys[:-1], self)
 
+    def _state(self) -> list[Any]:
+        return [vars(self._holder(keys))[keys[-1]] for keys in self._places]
+
+    def _refuse_additions(self) -> None:
+        """The methods run on the template, so they would never see an attribute set here."""
+        known = {keys[: i + 1] for keys in self._places for i in range(len(keys))}
+        for branch in {(), *(keys[:-1] for keys in known)}:
+            for name in vars(self._holder((*branch, ""))):
+                keys = (*branch, name)
+                if keys not in known and keys != ("deterministic",) and name[:1] != "_":
+                    raise StateError(
+                        f"The attribute {'.'.join(keys)!r} was set on what sv.to_nnx made, where "
+                        "it has no effect. Set it on the sv.Module before converting."
+                    )
+
     def _as_module(self) -> Any:
-        values = [raw_value(vars(self._holder(keys))[keys[-1]]) for keys in self._places]
-        module = _with_values(self._template, values)
+        self._refuse_additions()
+        module = _with_values(self._template, [raw_value(source) for source in self._state()])
         return module if self.deterministic is None else module.train(not self.deterministic)
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,16 +10,20 @@ import collections
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, ItemsView, Iterator, ValuesView
 from typing import Any, ClassVar, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from statevar import _jax
 from statevar.core import access
 from statevar.core.attributes import attributes
+from statevar.core.convert import is_key
 from statevar.core.variable import Variable
+from statevar.core.view import VariableView
 from statevar.core.watch import changed_in_trace, may_change
 from statevar.errors import StateError
 from statevar.graph.module import MISSING, Module, attribute, fill_module
@@ -30,6 +34,7 @@ from statevar.interop.nested import (
     is_container,
     items_of,
     leaves_of,
+    lent,
     map_leaves,
     rebuilt,
 )
@@ -42,6 +47,18 @@ _SPECIAL_METHODS = "call contains delitem getitem iter len reversed setitem"
 _FORWARDED = {f"__{name}__" for name in _SPECIAL_METHODS.split()}
 _OBSERVED_AS = "_statevar_layer"
 _BOOKKEEPING = frozenset({*vars(nnx.Module()), _OBSERVED_AS})
+_STATE = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream)
+
+
+class StandIn(nnx.Module):
+    """What `to_nnx` makes of a module that is no mirror."""
+
+    def _as_module(self) -> Any:
+        raise NotImplementedError
+
+    def _state(self) -> list[Any]:
+        """What stands for each variable of `_as_module()`, in their order."""
+        raise NotImplementedError
 
 
 class Mirror(Module):
@@ -59,7 +76,7 @@ class Mirror(Module):
             return super().__setattr__(name, value)
         if name == "training":
             self._set_mode(value)
-        elif any(isinstance(leaf, nnx.Pytree | nnx.Variable) for leaf in leaves_of(value)):
+        elif any(map(_is_node, leaves_of(value))):
             value = Bridge().to_statevar(value, name)
         super().__setattr__(name, value)
         if name != "training" and name not in self._nnx_names:
@@ -161,10 +178,11 @@ def run(mirror: Mirror, function: Callable[..., Any], *args: Any) -> Any:
     """`function(node, *args)` on the NNX object that `mirror` stands for."""
     bridge = Bridge(caller=mirror)
     node = bridge.to_nnx(mirror)
-    result = function(node, *map_leaves(args, bridge.argument))
-    is_iterator = isinstance(result, Iterator)
-    result = list(result) if is_iterator else result
-    bridge.copy_back(result)
+    with lent(args, bridge.argument, bridge.result) as given:
+        result = function(node, *given)
+        is_iterator = isinstance(result, Iterator)
+        result = list(result) if is_iterator else result
+        bridge.copy_back(result)
     result = map_leaves(result, bridge.result)
     return iter(result) if is_iterator else result
 
@@ -188,8 +206,15 @@ class Bridge:
         return value.value if is_foreign else self._leaf_to_nnx(value)
 
     def result(self, value: Any) -> Any:
-        is_state = isinstance(value, nnx.Pytree | nnx.Variable)
-        return self.to_statevar(value, "the result") if is_state else value
+        """The NNX objects of a call must not outlive it: what is done to them would be lost."""
+        if isinstance(value, ItemsView | ValuesView):
+            return map_leaves(list(value), self.result)
+        if not _is_node(value):
+            if isinstance(value, nnx.State) or next(held_objects(value, _STATE), None) is None:
+                return value
+            if jax.tree_util.is_tree_node(type(value)):
+                return jax.tree.map(self.result, value, is_leaf=_is_node)
+        return self.to_statevar(value, f"the result of {type(self._caller).__name__}'s method")
 
     def to_nnx(self, value: Any) -> Any:
         return map_leaves(value, self._leaf_to_nnx)
@@ -238,6 +263,13 @@ class Bridge:
                     f"A Flax method changed the metadata of {variable._cell}, which cannot be "
                     "carried over. Set it before calling sv.from_nnx."
                 )
+            if _has_changed(variable, value):
+                raise StateError(
+                    f"{variable._cell} was changed by an sv.Module or a callback while "
+                    f"{type(self._caller).__name__}, whose Flax layers hold it too, was running. "
+                    "They would miss the change. Give each side its own, or call both from an "
+                    "sv.Module."
+                )
             if raw_value(node) is not value:
                 self._writes[variable] = raw_value(node)
         changes = [change for layer in self._layers for change in self._changes(*layer)]
@@ -268,6 +300,8 @@ class Bridge:
             return self._ours[id(value)][1]
         if isinstance(value, nnx.Variable) or is_array(value):
             return self._variable(value, path, old)
+        if isinstance(value, StandIn):
+            return self._module(value, path)
         if isinstance(value, nnx.Pytree):
             return self._mirror(value, path)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nnx.Pytree):
@@ -278,7 +312,7 @@ class Bridge:
                 value, lambda k, item: self.to_statevar(item, join(path, str(k)), olds.get(k))
             )
         # State that no path reaches would be neither trained nor saved.
-        for _ in held_objects(value, (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream)):
+        for _ in held_objects(value, _STATE):
             raise StateError(
                 f"Cannot carry over {path!r}: it is a {type(value).__name__} that holds NNX state "
                 "out of reach. Use a method in place of a closure, and nnx.List, nnx.Dict or a "
@@ -304,6 +338,20 @@ class Bridge:
         owners = [ref for ref, _ in variable._cell.links if ref() is not None]
         has_moved = isinstance(node, nnx.Variable) and id(node) in self._in_use
         return self._uses[id(variable)] == 1 and len(owners) <= 1 and not has_moved
+
+    def _module(self, node: StandIn, path: str) -> Module:
+        module = node._as_module()
+        self._ours[id(node)] = node, module
+        found = Graph(module).variables.items()
+        for source, (name, variable) in zip(node._state(), found, strict=True):
+            if id(source) in self._ours:
+                raise StateError(
+                    f"Cannot carry over the tie at {join(path, name)!r}, which is inside what "
+                    "sv.to_nnx made. Tie the variables after sv.from_nnx."
+                )
+            if isinstance(source, nnx.Variable):
+                self._ours[id(source)] = source, variable
+        return module
 
     def _mirror(self, node: Any, path: str) -> Mirror:
         mirror = _blank(type(node))
@@ -335,6 +383,21 @@ def _observed_class(cls: Any) -> Any:
     members = {"__call__": functools.wraps(cls.__call__, updated=())(__call__)}
     is_pytree = jax.tree_util.is_tree_node(cls)
     return type(cls)(cls.__name__, (cls,), members, pytree=is_pytree)
+
+
+def _has_changed(variable: Variable, before: Any) -> bool:
+    if isinstance(variable, VariableView) or (now := variable.value) is before:
+        return False
+    if isinstance(now, _jax.Tracer) or isinstance(before, _jax.Tracer):
+        return True
+    # What a compiled step keeps in a form of its own may be a new array at each read.
+    with _jax.outside_traces():
+        new, old = (jax.random.key_data(a) if is_key(a.dtype) else a for a in (now, before))
+        return not jnp.array_equal(new, old, equal_nan=True)
+
+
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
 def _fields(node: Any) -> dict[str, Any]:

@@ -286,3 +286,69 @@ def test_an_observer_sees_the_inner_layers(model):
     finally:
         inner_calls.observer.reset(token)
     assert seen == [*[("dense", "Dense", 2)] * 2, ("norm", "BatchNorm", 4), ("drop", "Dropout", 0)]
+
+
+class Scale(nn.Module):
+    factor: float = 1.0
+    deterministic: bool = False
+    unit = "m"
+
+    @nn.compact
+    def __call__(self, x):
+        return self.factor * self.param("w", nn.initializers.ones, ()) * x + self.deterministic
+
+    @property
+    def double(self):
+        return 2 * self.factor
+
+    @staticmethod
+    def negate(x):
+        return -x
+
+    def fill(self, cache):
+        cache["new"] = cache["old"] + 1
+
+
+@pytest.fixture
+def scale():
+    return sv.from_linen(Scale(), {"params": {"w": np.float32(1)}})
+
+
+def test_a_field_can_be_set(scale):
+    call = sv.jit(scale.eval())
+    assert (call(10.0), scale.deterministic) == (11, True)
+    scale.factor = 2.0
+    assert call(10.0) == 21
+    scale.deterministic = False
+    assert call(10.0) == 20
+
+
+def test_properties_static_methods_and_class_attributes(scale):
+    assert (scale.double, scale.negate(3), scale.unit) == (2, -3, "m")
+
+
+def test_assigning_a_collection_assigns_its_variables(scale):
+    w = scale.params["w"]
+    scale.params = {"w": jnp.float32(3)}
+    assert scale.params["w"] is w and scale(1.0) == 3
+    sv.jit(lambda value: setattr(scale, "params", {"w": value}))(4.0)
+    assert w.value == 4
+    assert sv.from_linen(Scale(), {"params": scale.params}).params["w"] is w
+    scale.params["w"] = jnp.float32(5)
+    with pytest.raises(sv.StateError, match=r"'params\.w' was replaced"):
+        scale(1.0)
+
+
+@pytest.mark.parametrize("wrap", [float, sv.Variable])
+def test_a_method_may_change_the_dict_it_is_given(scale, wrap):
+    cache = {"old": (old := wrap(1.0))}
+    scale.fill(cache)
+    assert cache["new"] == 2 and cache["old"] is old
+
+
+def test_each_device_and_each_call_has_its_own_mask():
+    drop = sv.from_linen(nn.Dropout(0.5), {}, rngs={"dropout": 0})
+    mesh = jax.make_mesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
+    mapped = sv.shard_map(drop, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    rows = np.concatenate([mapped(np.ones((8, 64))) for _ in range(2)])
+    assert len(np.unique(rows, axis=0)) == 16

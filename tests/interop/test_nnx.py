@@ -458,3 +458,87 @@ def test_an_observer_sees_the_inner_layers():
     finally:
         inner_calls.observer.reset(token)
     assert seen == [model.linear, model.norm, model.drop]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Output:
+    layer: object
+
+
+class Heads(nnx.Module):
+    def __init__(self):
+        self.heads = nnx.Dict(a=nnx.BatchNorm(3, momentum=0.0, rngs=nnx.Rngs(0)))
+
+    def give(self, pick):
+        return pick(self.heads["a"])
+
+    def collect(self, found):
+        found.extend(self.heads.items())
+
+    def fill(self, cache, stack):
+        cache["sum"] = cache["old"] + stack.pop()
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda model: dict(model.heads.items())["a"],
+        lambda model: next(iter(model.heads.values())),
+        lambda model: model.give(lambda layer: layer.__call__),
+        lambda model: model.give(Output).layer,
+        lambda model: model.collect(found := []) or found[0][1],
+    ],
+)
+def test_a_layer_that_a_method_returns_is_the_models_own(reach):
+    model = sv.from_nnx(Heads())
+    reach(model)(X)
+    np.testing.assert_allclose(model.heads["a"].mean, X.mean(0), atol=1e-6)
+
+
+def test_layers_out_of_reach_are_refused_in_results_and_plain_dataclasses():
+    with pytest.raises(sv.StateError, match="result of Heads"):
+        sv.from_nnx(Heads()).give(lambda layer: lambda x: layer(x))
+    holder = nnx.Module()
+    holder.parts = dataclasses.make_dataclass("Parts", ["heads"])(Heads())
+    with pytest.raises(sv.StateError, match="'parts'"):
+        sv.from_nnx(holder)
+
+
+@pytest.mark.parametrize("wrap", [float, sv.Variable])
+def test_a_method_may_change_the_lists_and_dicts_it_is_given(wrap):
+    one, two, three = map(wrap, [1.0, 2.0, 3.0])
+    cache, stack = {"old": one}, [two, three]
+    sv.from_nnx(Heads()).fill(cache, stack=stack)
+    assert cache["sum"] == 4 and cache["old"] is one
+    assert len(stack) == 1 and stack[0] is two
+
+
+def test_a_write_that_the_running_flax_layers_would_miss_is_refused():
+    class Adapter(sv.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return self.inner(x)
+
+    norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    model = sv.from_nnx(nnx.Sequential(norm, norm))
+    model.layers[1] = Adapter(model.layers[1])
+    with pytest.raises(sv.StateError, match=r"mean.*while Sequential"):
+        model(X)
+    np.testing.assert_allclose(sv.jit(model.eval())(X), X, atol=0.2)  # reading is fine
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_an_abstract_model_is_restored_as_flax_would_shard_it(axis_type, tmp_path):
+    def make():
+        return nnx.Linear(3, 8, kernel_metadata={"out_sharding": (None, "d")}, rngs=nnx.Rngs(0))
+
+    kernel = np.arange(24.0, dtype=np.float32).reshape(3, 8)
+    np.savez(tmp_path / "m.npz", kernel=kernel, bias=kernel[0])
+    with jax.set_mesh(mesh := jax.make_mesh((8,), ("d",), (axis_type,))):
+        model = sv.from_nnx(nnx.eval_shape(make))
+        sv.restore(tmp_path / "m.npz", model)
+    assert model.kernel.sharding == jax.NamedSharding(mesh, jax.P(None, "d"))
+    np.testing.assert_array_equal(model.kernel.value, kernel)

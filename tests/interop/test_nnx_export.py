@@ -114,3 +114,21 @@ def test_a_wrapped_module_goes_back_to_its_own_class():
 def test_other_objects_are_refused():
     with pytest.raises(TypeError, match=r"sv\.Module"):
         sv.to_nnx(nnx.Dropout(0.5))
+
+
+def test_it_comes_back_as_its_own_class_from_inside_an_nnx_model():
+    exported = sv.to_nnx(Net())
+    model = sv.from_nnx(nnx.Sequential(exported, exported))
+    assert type(model.layers[0]) is Net and model.layers[0] is model.layers[1]
+    assert list(sv.variables(model.layers[0])) == list(sv.variables(Net()))
+    with pytest.raises(sv.StateError, match=r"tie at '1\.mean'"):
+        sv.from_nnx((nnx.List([exported.mean]), exported))
+
+
+def test_an_attribute_that_the_methods_would_not_see_is_refused():
+    first, second = sv.to_nnx(Net()), sv.to_nnx(Net())
+    first.label, second.norm.momentum = "b", 0.5
+    with pytest.raises(sv.StateError, match="'label'"):
+        first(X)
+    with pytest.raises(sv.StateError, match=r"'norm\.momentum'"):
+        sv.from_nnx(second)
