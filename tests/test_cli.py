@@ -146,3 +146,11 @@ def test_as_a_program_whose_reader_has_gone(run):
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_text_in_an_npz_file_is_verified_like_numbers(cli, tmp_path):
+    path = tmp_path / "labels.npz"
+    np.savez(path, labels=np.array([b"cat"] * 9000 + [b"dog"]))
+    cli("verify", path)
+    path.write_bytes(path.read_bytes().replace(b"dog", b"fog"))
+    cli("verify", path, status=1)

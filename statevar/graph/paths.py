@@ -205,6 +205,8 @@ def _inside(obj: Any) -> Iterator[Any]:
         called = (obj.recipe[1],)
     elif isinstance(obj, set | frozenset | collections.deque):
         yield from obj
+    elif isinstance(obj, types.MappingProxyType) or type(obj).__name__ == "FrozenDict":
+        yield from obj.values()  # other mappings may load their values from a file
     elif not isinstance(obj, type | types.ModuleType) and not inspect.isroutine(obj):
         yield from (v for key, v in getattr(obj, "__dict__", {}).items() if not key.startswith("_"))
     for part in called:

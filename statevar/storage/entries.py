@@ -124,10 +124,14 @@ class Source:
         problems = self.file_problems()
         for path in self.entries:
             try:
-                self.read(path)
+                self._check(path)
             except CheckpointError as error:
                 problems.append(str(error))
         return problems
+
+    def _check(self, path: str) -> None:
+        if self.entries[path].is_numeric:  # text in another tool's file is no damage
+            self.read(path)
 
 
 def brief(error: BaseException) -> str:

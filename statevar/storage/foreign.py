@@ -128,3 +128,8 @@ class NpzSource(Source):
             array = npy.read_array(file, allow_pickle=False)
             file.read(1)  # zipfile checks the checksum on reaching the end
         return cut(array.astype(entry.data_dtype, copy=False), regions)
+
+    def _check(self, path: str) -> None:
+        with self._opened(f"'{path}'") as archive, archive.open(f"{path}.npy") as file:
+            while file.read(1 << 20):
+                pass

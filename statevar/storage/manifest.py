@@ -159,7 +159,8 @@ def check_ours(folder: Path) -> None:
 
 def plain_data(value: Any, where: str) -> Any:
     """A copy of the user's `value` as JSON data. What would not come back equal is refused."""
-    if hasattr(value, "shape") and hasattr(value, "tolist"):
+    has_no_python_type = isinstance(value, np.longdouble | np.clongdouble)
+    if hasattr(value, "shape") and hasattr(value, "tolist") and not has_no_python_type:
         return plain_data(np.asarray(value).tolist(), where)
     if value is None or isinstance(value, str | int | float):
         return value

@@ -97,7 +97,10 @@ def test_state_that_has_no_path_is_pointed_out():
         sv.variables(root)
     root.w = root.helper.w
     assert list(sv.variables(root)) == ["w"]
-    from flax import nnx
+    from flax import core, nnx
+
+    with pytest.warns(UserWarning, match="Box inside a FrozenDict has no path"):
+        sv.variables(Box(parts=core.FrozenDict(a=Box())))
 
     with pytest.warns(UserWarning, match="from_nnx"):
         sv.variables(Box(layers=[nnx.Linear(1, 1, rngs=nnx.Rngs(0))]))

@@ -226,6 +226,7 @@ def test_metadata(tmp_path):
     for bad, message in [
         ({"a": {1: 2}}, r"metadata\['a'\]: it has keys"),
         ([len], r"metadata\[0\]"),
+        (np.ones(1, np.longdouble), r"metadata\[0\]"),
     ]:
         with pytest.raises(sv.CheckpointError, match=message):
             sv.save(tmp_path / "d", filled(1), metadata=bad)
