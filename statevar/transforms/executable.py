@@ -62,9 +62,10 @@ def choose_ports(
     for i, state in enumerate(states):
         is_updated = state.input is not None and state.output is not None and state.keeps_type
         size = state.aval.size * state.aval.dtype.itemsize
+        fits_pack = pack and 0 < size <= PACK_UP_TO_BYTES and pack_math.can_stack(state.aval)
         if is_key(state.aval.dtype):
             chosen.append(("key", [i]))
-        elif is_updated and pack and 0 < size <= PACK_UP_TO_BYTES and state.sharding is None:
+        elif is_updated and fits_pack and state.sharding is None:
             small.setdefault(state.aval, []).append(i)
         else:
             is_large = is_updated and donate and size >= DONATE_FROM_BYTES

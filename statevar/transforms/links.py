@@ -86,17 +86,22 @@ def _reading_through_packs(links: list[Link]) -> list[Link]:
 def _states(staged: Staged) -> tuple[list[Cell], list[State]]:
     inputs = {item: i for i, item in enumerate(staged.closure) if isinstance(item, Cell)}
     outputs = {cell: i for i, cell in enumerate(staged.writes)}
-    # In order of birth, so that steps which share variables also share their packs.
-    cells, states = sorted(inputs | outputs, key=lambda cell: cell.born), []
+    # In the function's order. That of birth differs in a loaded model, and rounding would follow.
+    cells, states = list(outputs | inputs), []
     for cell in cells:
         old: Any = staged.jaxpr.invars[inputs[cell]].aval if cell in inputs else None
         new = staged.write_avals[outputs[cell]] if cell in outputs else old
-        keeps_type = old is not None and (new.shape, new.dtype) == (old.shape, old.dtype)
+        keeps_type = old is not None and _type_of(new) == _type_of(old)
         aval = old if keeps_type else new
         states.append(
             State(inputs.get(cell), outputs.get(cell), aval, keeps_type, cell.layout.sharding)
         )
     return cells, states
+
+
+def _type_of(aval: Any) -> tuple[Any, ...]:
+    split = [(i, axes) for i, axes in enumerate(aval.sharding.spec) if axes is not None]
+    return aval.shape, aval.dtype, aval.memory_space, split
 
 
 class _FirstKey:

@@ -31,6 +31,12 @@ _MOST_ATTEMPTS = 8
 Column = Sequence[Any]
 
 
+def can_stack(aval: _jax.Aval) -> bool:
+    """A 64-bit value from inside `jax.enable_x64` would be cut to 32 bits out here."""
+    dtype = aval.dtype
+    return isinstance(dtype, np.dtype) and jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
 def _identity(atom: Any) -> Hashable:
     if isinstance(atom, _jax.Literal):
         return atom.aval, np.asarray(atom.val).tobytes()
@@ -48,7 +54,12 @@ def _opened(jaxpr: _jax.Jaxpr) -> _jax.Jaxpr:
 
 
 def _elementwise(jaxpr: _jax.Jaxpr) -> dict[Hashable, Any]:
-    return {eqn.outvars[0]: eqn for eqn in jaxpr.eqns if eqn.primitive.name in _ELEMENTWISE}
+    return {
+        eqn.outvars[0]: eqn
+        for eqn in jaxpr.eqns
+        if eqn.primitive.name in _ELEMENTWISE
+        and all(can_stack(atom.aval) for atom in (*eqn.invars, *eqn.outvars))
+    }
 
 
 class Kinship(NamedTuple):

@@ -109,3 +109,40 @@ def test_adam_is_computed_once_for_each_pack():
         params = optax.apply_updates(params, updates)
     for name, variable in model.items():
         np.testing.assert_allclose(variable.value, params[name], atol=1e-4)
+
+
+def test_the_program_does_not_depend_on_the_order_in_which_variables_were_made():
+    def program(order):
+        made = {i: sv.TrainVar(jnp.full((4, 4), i / 7)) for i in order}
+        model = [made[i] for i in range(33)]
+        optimizer = sv.Optimizer(model, optax.adam(0.1))
+        gradient = sv.grad(lambda: sum((w @ w).sum() for w in model), wrt=model)
+        return sv.jit(lambda: optimizer.update(gradient())).lower().as_text()
+
+    assert program(range(33)) == program(random.Random(0).sample(range(33), 33))
+
+
+def test_64_bit_work_inside_a_step_keeps_its_bits():
+    def update(x):
+        with jax.enable_x64(True):
+            y = x.astype("float64")
+            return (jnp.sum(y + 1e9) - jnp.sum(y * 0 + 1e9)).astype("float32") + x
+
+    variables = [sv.Variable(jnp.arange(4.0)) for _ in range(48)]
+    sv.jit(lambda: [v.update(update(v.value)) for v in variables])()
+    assert [v.tolist() for v in variables] == [[6, 7, 8, 9]] * 48
+
+
+def test_a_variable_that_becomes_sharded_takes_no_other_with_it():
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)
+    a, b = (jax.device_put(jnp.ones(4), jax.NamedSharding(mesh, jax.P(n))) for n in "ab")
+    variables = [sv.Variable(4) for _ in range(52)]
+
+    @sv.jit
+    def step(a, b):
+        for variable, change in zip(variables, [a, b, *[1.0] * 50], strict=True):
+            variable += change
+
+    step(a, b)
+    assert [jax.typeof(v.value).sharding.spec[0] for v in variables[:4]] == ["a", "b", None, None]
+    assert [v.tolist() for v in variables] == [[1] * 4] * 52
