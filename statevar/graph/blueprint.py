@@ -24,7 +24,7 @@ from statevar.core.stack import VariableStack
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.graph.module import Module, fill_module
-from statevar.graph.paths import children
+from statevar.graph.paths import children, is_transformed
 
 #: Objects that transforms pass by reference.
 STATEFUL = (Variable, Module, VarList, VarDict)
@@ -123,13 +123,17 @@ class _Planner:
         self.arrays.append(value)
         return lambda build: build.arrays[at]
 
+    def _is_outer(self, obj: Any) -> bool:
+        return (
+            is_stateful(obj) and birth(obj).born < self.since and not isinstance(obj, VariableView)
+        )
+
     def follow_paths(self, pending: list[Any]) -> None:
         """A variable counts as loose until a path from one of these is found to it."""
         seen = set()
         while pending:
             node = pending.pop()
-            is_outer = is_stateful(node) and birth(node).born < self.since
-            if id(node) not in seen and (not is_outer or isinstance(node, VariableView)):
+            if id(node) not in seen and not self._is_outer(node):
                 seen.add(id(node))
                 self.loose.pop(self._places.get(id(node), -1), None)
                 pending += children(node).values()
@@ -143,7 +147,7 @@ class _Planner:
             return self.array(obj)
         if id(obj) in self.seen:
             return self.seen[id(obj)][1]
-        if is_stateful(obj) and birth(obj).born < self.since and not isinstance(obj, VariableView):
+        if self._is_outer(obj):
             self.outer.append(obj)
             ref = weakref.ref(obj)
             return lambda build: ref()
@@ -257,7 +261,7 @@ class _Planner:
             make, arguments = _bind, (obj.__func__, obj.__self__)
         elif type(obj) is functools.partial:
             make, arguments = _call, (functools.partial, (obj.func, *obj.args), obj.keywords)
-        elif hasattr(type(obj), "recipe") and callable(obj):  # a transformed function
+        elif is_transformed(obj):
             transform, fn, options = obj.recipe
             make, arguments = _call, (transform, (fn,), options)
         else:

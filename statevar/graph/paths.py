@@ -194,6 +194,11 @@ class Graph:
         return aliases
 
 
+def is_transformed(obj: Any) -> bool:
+    """Whether a transform returned this. Its class is in a higher layer."""
+    return callable(obj) and hasattr(type(obj), "recipe")
+
+
 def _inside(obj: Any) -> Iterator[Any]:
     """What an object that has no paths plainly holds, or calls."""
     called: tuple[Any, ...] = ()
@@ -201,7 +206,7 @@ def _inside(obj: Any) -> Iterator[Any]:
         called = obj.func, *obj.args, *obj.keywords.values()
     elif isinstance(obj, types.MethodType):
         called = (obj.__self__,)
-    elif callable(obj) and hasattr(type(obj), "recipe"):  # a transformed function
+    elif is_transformed(obj):
         called = (obj.recipe[1],)
     elif isinstance(obj, set | frozenset | collections.deque):
         yield from obj

@@ -152,14 +152,14 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> Any:
     def step(*arrays: Any) -> tuple[Any, ...]:
         if not permission.to_trace:
             raise StaleConfig
-        closure: dict[int | None, Any] = {None: None}
-        closure.update(zip(signature.constant_inputs, arrays, strict=False))
+        closure: dict[int | None, Any] = dict(zip(signature.constant_inputs, arrays, strict=False))
         packs: dict[Any, Any] = {}
         for port, array in zip(read, arrays[first:], strict=False):
             closure.update(zip(port.inputs, _unloaded(port, array), strict=True))
             if port.form == "pack" and port.outputs:
                 packs[port.inputs] = array
-        inputs = [*(closure[i] for i in range(len(closure) - 1)), *arrays[fixed:]]
+        closure.pop(None, None)  # the rows of a pack that are not needed
+        inputs = [*(closure[i] for i in range(len(closure))), *arrays[fixed:]]
         stacked = [port.outputs for port in written if port.form == "pack"]
         results = pack_math.evaluate(jaxpr, inputs, packs, stacked)
         returned = range(sum(len(port.outputs) for port in written), len(jaxpr.outvars))
