@@ -20,6 +20,7 @@ from statevar.errors import (
 )
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
+from statevar.pickles import unpickle
 from statevar.transforms.autodiff import (
     grad,
     hessian,
@@ -34,42 +35,43 @@ from statevar.transforms.batching import vmap
 from statevar.transforms.branches import cond, switch
 from statevar.transforms.jit import jit
 from statevar.transforms.loops import for_loop, fori_loop, scan, while_loop
+from statevar.transforms.placement import shard
 from statevar.transforms.pure import pure
 from statevar.transforms.settings import configure
-from statevar.transforms.sharding import shard, shard_map
+from statevar.transforms.sharding import shard_map
 from statevar.transforms.staging import eval_shape, make_jaxpr, remat
 
 if TYPE_CHECKING:
+    from statevar.checkpoints.checkpointer import Checkpointer
+    from statevar.checkpoints.save_restore import load_arrays, restore, save, save_safetensors
     from statevar.interop.linen import from_linen
     from statevar.interop.nnx import from_nnx, to_nnx
     from statevar.interop.optimizer import Optimizer
+    from statevar.model_files.codecs import Codec, register_codec
+    from statevar.model_files.save_load import describe, load_model, save_model
     from statevar.reports.plot import plot_network
     from statevar.reports.statistics import stats
     from statevar.reports.summary import print_summary, summary
-    from statevar.storage.checkpoint import load_arrays, restore, save, save_safetensors
-    from statevar.storage.checkpointer import Checkpointer
-    from statevar.storage.codecs import Codec, register_codec
-    from statevar.storage.model_files import describe, load_model, save_model
 
 __version__ = "0.1.0"
 
 # These load on first use, since they bring in Orbax, Flax, Optax or a renderer.
 _LAZY = {
-    "Checkpointer": "storage.checkpointer",
-    "Codec": "storage.codecs",
+    "Checkpointer": "checkpoints.checkpointer",
+    "Codec": "model_files.codecs",
     "Optimizer": "interop.optimizer",
-    "describe": "storage.model_files",
+    "describe": "model_files.save_load",
     "from_linen": "interop.linen",
     "from_nnx": "interop.nnx",
-    "load_arrays": "storage.checkpoint",
-    "load_model": "storage.model_files",
+    "load_arrays": "checkpoints.save_restore",
+    "load_model": "model_files.save_load",
     "plot_network": "reports.plot",
     "print_summary": "reports.summary",
-    "register_codec": "storage.codecs",
-    "restore": "storage.checkpoint",
-    "save": "storage.checkpoint",
-    "save_model": "storage.model_files",
-    "save_safetensors": "storage.checkpoint",
+    "register_codec": "model_files.codecs",
+    "restore": "checkpoints.save_restore",
+    "save": "checkpoints.save_restore",
+    "save_model": "model_files.save_load",
+    "save_safetensors": "checkpoints.save_restore",
     "stats": "reports.statistics",
     "summary": "reports.summary",
     "to_nnx": "interop.nnx",
@@ -129,6 +131,7 @@ __all__ = [
     "summary",
     "switch",
     "to_nnx",
+    "unpickle",
     "value_and_grad",
     "var_dict",
     "var_list",

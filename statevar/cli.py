@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import statevar
+from statevar.checkpoints.formats.sources import DamagedError, list_steps, open_source
 from statevar.errors import StateError
 from statevar.graph.paths import natural_order
 from statevar.reports.differences import compare
-from statevar.reports.spreadsheets import check_worksheet_name, json_text
+from statevar.reports.render.spreadsheets import check_worksheet_name, json_text
+from statevar.reports.render.tables import Table, natural_bytes, print_escaped, printable
 from statevar.reports.statistics import describe_entry, stats
-from statevar.reports.tables import Table, natural_bytes, print_escaped, printable
-from statevar.storage.sources import DamagedError, list_steps, open_source
 
 OK, FOUND, FAILED = 0, 1, 2
 

@@ -1,37 +1,101 @@
 """The exceptions and warnings that statevar raises."""
 
+from statevar.pickles import pickled_as, public
 
+
+@public
 class StateError(Exception):
-    """The base of statevar's errors."""
+    """The base of statevar's errors.
+
+    Examples:
+        >>> abstract = sv.Variable(jax.ShapeDtypeStruct((2,), jnp.float32))
+        >>> abstract.value
+        Traceback (most recent call last):
+        statevar.StateError: Cannot read the Variable (made at ...): it is abstract, ...
+    """
 
 
+@public
 class MathError(StateError, ValueError):
-    """A value does not fit its variable."""
+    """A value does not fit its variable.
+
+    Examples:
+        >>> try:
+        ...     sv.Variable((2,)).value = jnp.zeros(3)
+        ... except sv.MathError as error:
+        ...     print(type(error).__name__)
+        ShapeError
+    """
 
 
+@public
 class ShapeError(MathError):
-    """A value, an axis or an index does not fit a variable's shape."""
+    """A value, an axis or an index does not fit a variable's shape.
+
+    Examples:
+        >>> sv.Variable((2,)).value = jnp.zeros(3)
+        Traceback (most recent call last):
+        statevar.ShapeError: Cannot assign to ...: expected shape (2,), but got (3,). ...
+    """
 
 
+@pickled_as("range error")
 class OutOfRangeError(ShapeError, IndexError):
     """A concrete index lies outside a variable."""
 
 
+@public
 class DTypeError(MathError):
-    """A value does not fit a variable's dtype."""
+    """A value does not fit a variable's dtype.
+
+    Examples:
+        >>> sv.Variable((), jnp.int32).value = 1.5
+        Traceback (most recent call last):
+        statevar.DTypeError: Cannot assign to ...: expected dtype int32, but got float32. ...
+    """
 
 
+@pickled_as("mismatch error")
 class MismatchError(MathError):
     """Values do not pair up with the variables that they are meant for."""
 
 
+@public
 class TraceError(StateError):
-    """State was used in a way that a transform cannot reproduce."""
+    """State was used in a way that a transform cannot reproduce.
+
+    Examples:
+        >>> total = sv.Variable(0.0)
+        >>> jax.jit(total.update)(1.0)
+        Traceback (most recent call last):
+        statevar.TraceError: Writing ... inside a plain JAX transform would leak a tracer ...
+    """
 
 
+@public
 class CheckpointError(StateError):
-    """A checkpoint or model file cannot be written, read or applied."""
+    """A checkpoint or model file cannot be written, read or applied.
+
+    Examples:
+        >>> sv.restore("nowhere", sv.Variable(0.0))
+        Traceback (most recent call last):
+        statevar.CheckpointError: There is no checkpoint at ...: the path does not exist.
+    """
 
 
+@public
 class StaleReadWarning(UserWarning):
-    """Plain JAX is about to freeze a variable's value into compiled code."""
+    """Plain JAX is about to freeze a variable's value into compiled code.
+
+    Examples:
+        >>> import warnings
+        >>> gain = sv.Parameter(2.0)
+        >>> @jax.jit
+        ... def scaled(x):
+        ...     with sv.VariableStack():
+        ...         return gain * x
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     y = scaled(1.0)
+        >>> caught[0].category.__name__
+        'StaleReadWarning'
+    """

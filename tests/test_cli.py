@@ -39,7 +39,7 @@ def cli(capsys):
 
 
 def test_show_reads_no_array(cli, run, monkeypatch):
-    monkeypatch.delattr("statevar.storage.entries.Source.read")
+    monkeypatch.delattr("statevar.checkpoints.formats.entries.Source.read")
     found = cli("show", run, "--json")
     assert (found["steps"], found["step"], found["metrics"]) == ([1, 2], 2, {"loss": 0.5})
     assert [(v["name"], v["shape"]) for v in found["variables"]] == [

@@ -1,10 +1,16 @@
+import doctest
 import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import pytest
+
 import statevar as sv
+from statevar._jax import assumptions, jaxprs, traces
+from statevar.model_files import codecs
 
 PINNED = Path(__file__).with_name("public_api.txt")
 
@@ -51,10 +57,47 @@ print(jax.device_count('cpu'))
     assert result.stdout.split() == ["3"], result.stderr
 
 
-def test_only_one_module_uses_jax_internals():
-    sources = {
-        path.name: path.read_text("utf-8") for path in Path(sv.__file__).parent.rglob("*.py")
-    }
-    assert [name for name, text in sources.items() if "jax._src" in text] == []
-    users = [name for name, text in sources.items() if re.search(r"\bjax\.(core|extend)\b", text)]
-    assert users == ["_jax.py"]
+@pytest.mark.parametrize("name", [name for name in sv.__all__ if name != "BATCH_AXIS"])
+def test_the_example_in_the_docstring(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(codecs, "_registered", {})
+    names = {"sv": sv, "jax": jax, "jnp": jax.numpy}
+    example = doctest.DocTestParser().get_doctest(getattr(sv, name).__doc__, names, name, None, 0)
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    result = doctest.DocTestRunner(optionflags=flags).run(example)
+    assert result.attempted and not result.failed
+
+
+def test_only_one_folder_knows_the_insides_of_jax():
+    package = Path(sv.__file__).parent
+    for path in package.rglob("*.py"):
+        text = path.read_text("utf-8")
+        assert not re.search(r"\b(jax|orbax\.checkpoint)\._src", text), path
+        insides = r"\bjax\.(core|extend)\b|\.(primitive\.bind|source_info|consts|parent_trace)\b"
+        assert path.parent.name == "_jax" or not re.search(insides, text), path
+
+
+RENAMES = {
+    "parent_trace": (traces, "enclosing_traces", lambda trace: iter([trace])),
+    "class": (traces, "_UNCACHED_TRACES", frozenset({"BatchTrace", "JVPTrace"})),
+    "batch_dim": (traces, "differs_by_lane", lambda value, trace: False),
+    "callbacks": (jaxprs, "is_callback", lambda equation: False),
+}
+
+
+@pytest.mark.parametrize("name", RENAMES)
+def test_a_jax_that_is_not_as_assumed_is_refused_at_first_use(name, monkeypatch):
+    monkeypatch.setattr(*RENAMES[name])
+    assumptions.check_assumptions.cache_clear()
+    for first_use in (lambda: sv.Variable(1.0), lambda: sv.grad(abs)(1.0)):
+        with pytest.raises(sv.StateError, match=f"JAX {jax.__version__}.*{name}"):
+            first_use()
+
+
+@pytest.mark.parametrize(
+    "around",
+    [jax.jit, jax.grad, jax.checking_leaks(), jax.disable_jit(), jax.ensure_compile_time_eval()],
+)
+def test_the_first_use_may_be_under_any_transform(around):
+    assumptions.check_assumptions.cache_clear()
+    assert around(lambda x: sv.Variable(x) * 1)(1.0) == 1

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import types
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 
 from statevar import _jax
-from statevar.core.cell import Binding, Cell
+from statevar.core.cell import Binding, Cell, Stored
 from statevar.core.convert import Placeholder, checked, placed, to_array
 from statevar.core.frames import Frame, binding_of, current_frame, innermost, peek
 from statevar.errors import StaleReadWarning, TraceError
 
 
-def user_frame() -> tuple[Any, int]:
+def user_frame() -> tuple[types.FrameType, int]:
     """The innermost Python frame of the user's code, and its `stacklevel` from the caller."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_code.co_filename.startswith((_jax.PACKAGE_DIR, _jax.JAX_DIR)):
@@ -30,11 +30,11 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=user_frame()[1])
 
 
-def read_raw(cell: Cell) -> Any:
+def read_raw(cell: Cell) -> Stored:
     """The current array, or the `Placeholder` that stands for it."""
     if cell.home is None and innermost.get() is None and _jax.current_trace() is _jax.EAGER:
         return cell.shared()
-    binding = binding_of(cell, False)
+    binding = binding_of(cell, writing=False)
     if binding.stale:
         warn(
             f"The value of {cell} was not assigned into this stack, so JAX will freeze it into "
@@ -51,17 +51,15 @@ def read(cell: Cell) -> jax.Array:
 
 def typed(cell: Cell) -> Binding:
     """The binding with the cell's current shape, dtype and layout."""
-    return _with_type(cell, peek(cell, current_frame()))
-
-
-def _with_type(cell: Cell, binding: Binding) -> Binding:
+    binding = peek(cell, current_frame())
     if binding.aval is None:
         binding.value.array(cell)  # raises, saying what the variable holds instead
     return binding
 
 
-def _prepared(cell: Cell, value: Any, check: bool, subject: object) -> tuple[Binding, Any]:
-    binding = binding_of(cell, True)
+def _prepared(cell: Cell, value: object, check: bool, subject: object) -> tuple[Binding, Stored]:
+    """Where a write goes and the array that it stores. All that can fail happens here."""
+    binding = binding_of(cell, writing=True)
     aval, layout = binding.aval, binding.layout
     if binding is cell and cell.home is None and isinstance(value, _jax.Tracer):
         raise TraceError(
@@ -72,18 +70,18 @@ def _prepared(cell: Cell, value: Any, check: bool, subject: object) -> tuple[Bin
         value = checked(value, aval.shape, aval.dtype, layout.batch_axis, subject)
     elif check or not isinstance(value, Placeholder):
         value = to_array(value, subject)
-    binding.vet(cell, value)
+    binding.check_write(cell, value)
     return binding, value if isinstance(value, Placeholder) else placed(value, layout.sharding)
 
 
-def write(cell: Cell, value: Any) -> None:
+def write(cell: Cell, value: object) -> None:
     binding, value = _prepared(cell, value, True, cell)
     binding.store(value)
 
 
 def write_all(
     cells: Iterable[Cell],
-    values: Iterable[Any],
+    values: Iterable[object],
     *,
     check: bool = True,
     subjects: Iterable[object] | None = None,

@@ -1,30 +1,52 @@
-"""The attributes that users put on modules and variables, in `__dict__` or in slots."""
+"""The attributes that users put on their objects, in `__dict__` or in slots."""
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-_INTERNAL_SLOTS = frozenset({"_cell", "_life", "_origin", "_index", "_made_for", "_ready"})
+from statevar.core.settings_key import ByEquality, settings_key
+
+#: Stands for an attribute that does not exist, since None is an ordinary value.
+MISSING: Any = object()
+
+_INTERNAL_SLOTS = frozenset({"_cell", "_watch_state", "_origin", "_index", "_made_for", "_ready"})
 
 
-def attributes(obj: Any) -> dict[str, Any]:
-    """A copy of an object's own attributes. Reading them this way is not watched."""
-    found = dict(object.__getattribute__(obj, "__dict__"))
-    for name in copyreg._slotnames(type(obj)):  # type: ignore[attr-defined]
-        if name not in _INTERNAL_SLOTS:
-            try:
+def slot_names(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
+def attributes(obj: object, hidden: frozenset[str] = _INTERNAL_SLOTS) -> dict[str, Any]:
+    """A copy of an object's own attributes. Reading them this way is not watched.
+
+    Args:
+        obj: Any object.
+        hidden: The slots to leave out. By default, the bookkeeping of statevar's own classes.
+    """
+    cls = type(obj)
+    found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
+    for name in slot_names(cls):
+        if name not in hidden:
+            with contextlib.suppress(AttributeError):  # the slot is empty
                 found[name] = object.__getattribute__(obj, name)
-            except AttributeError:
-                continue
     return found
 
 
-def set_attributes(obj: Any, values: Mapping[str, Any]) -> None:
+def set_attributes(obj: object, values: Mapping[str, object]) -> None:
     """Fill a new object's attributes without running any `__setattr__` of its class."""
     for name, value in values.items():
         object.__setattr__(obj, name, value)
+
+
+def class_attribute(cls: type, name: str) -> Any:
+    """What the class or a base defines as `name`, or `MISSING`. No descriptor runs."""
+    for base in cls.__mro__:
+        if name in vars(base):
+            return vars(base)[name]
+    return MISSING
 
 
 class StaticAttributes:
@@ -35,28 +57,15 @@ class StaticAttributes:
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
 
+    def _key(self) -> dict[str, Hashable]:
+        # Two variables that were made alike must have the same structure, so copies count as equal.
+        return {name: settings_key(value, ByEquality) for name, value in self.values.items()}
+
     def __hash__(self) -> int:
         return hash(frozenset(self.values))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StaticAttributes) and _same(self.values, other.values)
+        return isinstance(other, StaticAttributes) and self._key() == other._key()
 
     def __repr__(self) -> str:
         return repr(self.values)
-
-
-def _same(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if hasattr(a, "__jax_array__") or hasattr(a, "__array__"):
-        return False
-    try:
-        return (a == b) is True
-    except (TypeError, ValueError):  # an object that compares arrays inside it
-        return False

@@ -1,13 +1,17 @@
-"""Where a variable keeps its value. A `Variable` is the user's handle on one `Cell`."""
+"""Where a variable keeps its value. A `Variable` is the user's handle on one `Cell`.
+
+Cached traces refer to cells and never to variables, so that they keep no model alive.
+"""
 
 from __future__ import annotations
 
 import itertools
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
+from jax.sharding import Sharding
 
 from statevar import _jax
 
@@ -18,6 +22,9 @@ next_serial = itertools.count().__next__
 
 #: Held while buffers that a compiled step may donate are looked at.
 buffer_lock = threading.RLock()
+
+#: An array, a tracer, or a `Holder` that stands for one.
+Stored: TypeAlias = Any
 
 
 class _Epochs:
@@ -39,33 +46,40 @@ class Layout(NamedTuple):
 
     batch_axis: int | None = None
     axis_names: tuple[str | None, ...] | None = None
-    sharding: Any = None
+    sharding: Sharding | None = None
 
     def without_axis(self, axis: int) -> Layout:
+        """The layout of one lane or row."""
         batch, names, sharding = self
-        if batch is not None:
-            batch = None if batch == axis else batch - (batch > axis)
+        if batch == axis:
+            batch = None
+        elif batch is not None and batch > axis:
+            batch -= 1
         if names is not None:
             names = names[:axis] + names[axis + 1 :]
-        return Layout(batch, names, _respecified(sharding, axis, axis + 1, ()))
+        return Layout(batch, names, _spliced(sharding, axis, axis + 1, ()))
 
     def with_axis(self, axis: int) -> Layout:
+        """The layout of a stack of these."""
         batch, names, sharding = self
-        if batch is not None:
-            batch += batch >= axis
+        if batch is not None and batch >= axis:
+            batch += 1
         if names is not None:
             names = (*names[:axis], None, *names[axis:])
-        return Layout(batch, names, _respecified(sharding, axis, axis, (None,)))
+        return Layout(batch, names, _spliced(sharding, axis, axis, (None,)))
 
 
-def _respecified(sharding: Any, start: int, stop: int, entries: tuple[None, ...]) -> Any:
+def _spliced(
+    sharding: Sharding | None, start: int, stop: int, entries: tuple[None, ...]
+) -> Sharding | None:
+    """`sharding` after `spec[start:stop] = entries`."""
     if not isinstance(sharding, jax.NamedSharding):
         return None
     spec = tuple(sharding.spec)
     return sharding.update(spec=jax.P(*spec[:start], *entries, *spec[stop:]))
 
 
-def mesh_sharding(value: Any) -> Any:
+def mesh_sharding(value: Stored) -> Sharding | None:
     """The sharding of a concrete value that lives on a mesh or on several devices, else None."""
     sharding = getattr(value, "sharding", None)
     if isinstance(sharding, jax.NamedSharding):
@@ -73,12 +87,24 @@ def mesh_sharding(value: Any) -> Any:
     return sharding if sharding is not None and sharding.num_devices > 1 else None
 
 
+class Owner(NamedTuple):
+    """A module or container that something was put on, and the name that it has there."""
+
+    ref: weakref.ref[Any]
+    name: str
+
+    def is_other_than(self, obj: object) -> bool:
+        """False once the owner has been collected, too."""
+        owner = self.ref()
+        return owner is not None and owner is not obj
+
+
 class Holder:
     """Stands in a cell for a value that is not a plain array which anyone may keep."""
 
     __slots__ = ()
 
-    def share(self, cell: Cell) -> Any:
+    def share(self, cell: Cell) -> Stored:
         """The value as an array that stays valid. Called with `buffer_lock` held."""
         raise NotImplementedError
 
@@ -87,25 +113,31 @@ class Holder:
 
 
 class Binding:
-    """A variable's value as one frame sees it."""
+    """A variable's value as one frame sees it.
+
+    Attributes:
+        aval: The value's type. It is None for a pytree leaf that is no array.
+        stale: Whether plain JAX would freeze this value into compiled code.
+        written: Whether the value was assigned in this frame.
+    """
 
     __slots__ = ("aval", "layout", "stale", "value", "written")
 
-    def __init__(self, value: Any, aval: _jax.Aval, layout: Layout, stale: bool = False) -> None:
+    def __init__(self, value: Stored, aval: _jax.Aval, layout: Layout, stale: bool = False) -> None:
         self.value = value
         self.aval = aval
         self.layout = layout
         self.stale = stale
         self.written = False
 
-    def shared(self) -> Any:
+    def shared(self) -> Stored:
         """The array, or a `Placeholder` if there is none."""
         return self.value
 
-    def vet(self, cell: Cell, value: Any) -> None:
+    def check_write(self, cell: Cell, value: Stored) -> None:
         """Raise if this binding cannot take `value`."""
 
-    def store(self, value: Any) -> None:
+    def store(self, value: Stored) -> None:
         self.value = value
         self.aval = value.aval
         self.stale = False
@@ -113,7 +145,18 @@ class Binding:
 
 
 class Cell(Binding):
-    """A variable's own binding, and its identity for frames and cached traces."""
+    """A variable's own binding, and its identity for frames and cached traces.
+
+    Attributes:
+        site: The file and line that made the variable, for messages.
+        born: When it was made, as a serial.
+        home: The trace that it was made under, or None.
+        tracked: Whether it joins a `VariableStack` when it is touched.
+        is_stream: Whether it holds random keys, which each lane of a `vmap` needs its own of.
+        owners: The modules and containers that it was put on.
+        followers: Variables, such as optimizer state, that go to devices along with this one.
+        fast_aval: The type that an eager write may store with no further work, if there is one.
+    """
 
     __slots__ = (
         "__weakref__",
@@ -122,13 +165,14 @@ class Cell(Binding):
         "followers",
         "home",
         "is_stream",
-        "links",
+        "owners",
         "site",
         "tracked",
         "variable",
     )
 
-    def __init__(self, variable: Any, value: Any, layout: Layout, site: str | None) -> None:
+    def __init__(self, variable: Any, value: Stored, layout: Layout, site: str | None) -> None:
+        _jax.check_assumptions()
         super().__init__(value, value.aval, layout)
         self.variable = weakref.ref(variable)
         self.site = site
@@ -136,29 +180,30 @@ class Cell(Binding):
         self.home = birth_trace()
         self.tracked = True
         self.is_stream = False
-        #: (weak owner, name) for each module or container that the variable was put on.
-        self.links: tuple[tuple[weakref.ref[Any], str], ...] = ()
-        #: Variables, such as optimizer state, that are placed on devices along with this one.
+        self.owners: tuple[Owner, ...] = ()
         self.followers: tuple[weakref.ref[Any], ...] = ()
-        #: The type that an eager write may store with no further work, if there is one.
-        self.fast_aval: _jax.Aval = None
+        self.fast_aval: _jax.Aval | None = None
         self.adopt_type(value)
 
-    def shared(self) -> Any:
+    def home_trace(self) -> _jax.Trace:
+        """The trace under which the variable's own value may be used."""
+        return _jax.EAGER if self.home is None else self.home()
+
+    def shared(self) -> Stored:
         value = self.value
         if isinstance(value, Holder):
             with buffer_lock:
-                value = self.value
+                value = self.value  # a step in another thread may have replaced it meanwhile
                 if isinstance(value, Holder):
                     value = value.share(self)
         return value
 
-    def store(self, value: Any) -> None:
+    def store(self, value: Stored) -> None:
         with buffer_lock:
             self.replace(value)
             self.adopt_type(value)
 
-    def replace(self, value: Any) -> None:
+    def replace(self, value: Stored) -> None:
         """Swap between a plain array and a holder of the same type."""
         old = self.value
         if isinstance(old, Holder) or isinstance(value, Holder):
@@ -167,10 +212,12 @@ class Cell(Binding):
                 old.release()
         self.value = value
 
-    def adopt_type(self, value: Any) -> None:
+    def adopt_type(self, value: Stored) -> None:
+        """Take the type and sharding of `value`, and tell cached traces if they are new."""
         aval, sharding = value.aval, self.layout.sharding
         if not isinstance(value, _jax.Tracer):
             found = mesh_sharding(value)
+            # An abstract value that names no devices leaves the planned sharding as it is.
             if found is not None or not isinstance(value, Holder):
                 sharding = found
         if aval != self.aval or sharding != self.layout.sharding:
@@ -184,27 +231,29 @@ class Cell(Binding):
         epochs.structure = next_serial()
 
     def __str__(self) -> str:
+        """How messages name the variable."""
         variable = self.variable()
         kind = "variable" if variable is None else type(variable).__name__
-        path = _known_path(self.links)
+        path = _known_path(self.owners)
         name = f"{kind} '{path}'" if path else f"the {kind}"
         return f"{name} (made at {self.site})" if self.site else name
 
 
-def birth_trace() -> weakref.ref[Any] | None:
+def birth_trace() -> weakref.ref[_jax.Trace] | None:
+    """The `home` of what is made now. It is weak, or JAX would report a leaked trace."""
     trace = _jax.current_trace()
     return None if trace is _jax.EAGER or trace is None else weakref.ref(trace)
 
 
-def _known_path(links: Any) -> str:
+def _known_path(owners: tuple[Owner, ...]) -> str:
     """The path up through the modules that were last seen holding a variable."""
     names: list[str] = []
-    seen: dict[int, Any] = {}
-    while living := [(ref(), name) for ref, name in links if ref() is not None]:
-        owner, name = living[0]
-        if id(owner) in seen:
-            break
-        seen[id(owner)] = owner
+    passed: dict[int, object] = {}
+    while True:
+        living = ((owner, name) for ref, name in owners if (owner := ref()) is not None)
+        owner, name = next(living, (None, ""))
+        if owner is None or id(owner) in passed:
+            return ".".join(reversed(names))
+        passed[id(owner)] = owner
         names.append(name)
-        links = owner._life.links
-    return ".".join(reversed(names))
+        owners = owner._watch_state.owners

@@ -14,19 +14,23 @@ from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.core.watch import (
     MEMBERS,
-    Life,
+    Watched,
+    WatchState,
     changed_in_trace,
-    link,
     may_change,
     note_change,
+    note_owner,
     note_read,
 )
 from statevar.errors import StateError
+from statevar.pickles import public, reduction
 
 
 def _reads(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method` of `list` or `dict`, telling traces that they depend on the members."""
+
     @functools.wraps(method)
-    def reading(self: Any, *args: Any) -> Any:
+    def reading(self: Watched, *args: Any) -> Any:
         if innermost.get() is not None:
             note_read(self, MEMBERS)
         return method(self, *args)
@@ -35,8 +39,10 @@ def _reads(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _changes(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method` of `list` or `dict`, refused inside a transform and announced outside."""
+
     @functools.wraps(method)
-    def changing(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def changing(self: Watched, *args: Any, **kwargs: Any) -> Any:
         if not may_change(self):
             raise changed_in_trace(f"the members of a {type(self).__name__}")
         try:
@@ -47,14 +53,14 @@ def _changes(method: Callable[..., Any]) -> Callable[..., Any]:
     return changing
 
 
-def _admitted(container: Any, key: Any, item: Any) -> Variable:
+def _admitted(container: Watched, key: object, item: object) -> Variable:
     if not isinstance(item, Variable):
         raise TypeError(
             f"A {type(container).__name__} holds variables only, but got {type(item).__name__}. "
             "Wrap the value in sv.Variable, or use a plain list or dict."
         )
     if not isinstance(item, VariableView):
-        link(item._cell, container, str(key))
+        note_owner(item._cell, container, str(key))
     return item
 
 
@@ -71,15 +77,24 @@ def _assignment(member: Variable, value: Any, members: Iterable[Variable]) -> An
     return value.value
 
 
-class VarList(list[Variable]):
-    """A list of variables. `items[i] = x` assigns the value of the variable at `i`."""
+@public
+class VarList(list[Variable], Watched):
+    """A list of variables. `items[i] = x` assigns the value of the variable at `i`.
 
-    __slots__ = ("__dict__", "__weakref__", "_life")
-    _life: Life
+    Examples:
+        >>> gains = sv.var_list([sv.Variable(1.0), sv.Variable(2.0)])
+        >>> first = gains[0]
+        >>> gains[0] = 5.0
+        >>> print(first.value)
+        5.0
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_watch_state")
+    _watch_state: WatchState
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         container = super().__new__(cls)
-        container._life = Life()
+        container._watch_state = WatchState()
         return container
 
     def __init__(self, variables: Iterable[Variable] = ()) -> None:
@@ -117,6 +132,7 @@ class VarList(list[Variable]):
         elif value is not self[index]:
             self[index].value = _assignment(self[index], value, self)
 
+    # `==` on variables is elementwise, so all that compares members goes by identity instead.
     def __contains__(self, variable: object) -> bool:
         return any(member is variable for member in self)
 
@@ -142,7 +158,7 @@ class VarList(list[Variable]):
         return not self == other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (type(self),), vars(self) or None, iter(self)
+        return *reduction("container", type(self)), vars(self) or None, iter(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list.__repr__(self)})"
@@ -152,15 +168,23 @@ class VarList(list[Variable]):
         _register_list(cls)
 
 
-class VarDict(dict[Any, Variable]):
-    """A dict of variables. `items[key] = x` assigns the value of the variable at a known key."""
+@public
+class VarDict(dict[Any, Variable], Watched):
+    """A dict of variables. `items[key] = x` assigns the value of the variable at a known key.
 
-    __slots__ = ("__dict__", "__weakref__", "_life")
-    _life: Life
+    Examples:
+        >>> gains = sv.var_dict(low=sv.Variable(1.0))
+        >>> gains["low"] = 5.0
+        >>> gains
+        VarDict({'low': Variable(float32[], 5.0)})
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_watch_state")
+    _watch_state: WatchState
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         container = super().__new__(cls)
-        container._life = Life()
+        container._watch_state = WatchState()
         return container
 
     def __init__(self, /, *sources: Any, **variables: Variable) -> None:
@@ -179,13 +203,17 @@ class VarDict(dict[Any, Variable]):
         for source in (*sources, variables):
             is_pair = isinstance(source, tuple) and len(source) == 2
             given.update([source] if is_pair and isinstance(source[1], Variable) else source)
-        added = {k: _admitted(self, k, v) for k, v in given.items() if k not in self}
+        added: dict[Any, Variable] = {}
+        assigned: dict[Any, Any] = {}
+        for key, value in given.items():
+            if key not in self:
+                added[key] = _admitted(self, key, value)
+            elif value is not self[key]:
+                assigned[key] = _assignment(self[key], value, self.values())
         if added and not may_change(self):
             raise changed_in_trace(f"the members of a {type(self).__name__}")
-        known = {k: v for k, v in given.items() if k in self and v is not self[k]}
-        values = [_assignment(self[k], v, self.values()) for k, v in known.items()]
         with all_or_nothing():
-            for key, value in zip(known, values, strict=True):
+            for key, value in assigned.items():
                 self[key].value = value
         if added:
             _changes(dict.update)(self, added)
@@ -216,7 +244,7 @@ class VarDict(dict[Any, Variable]):
         return not self == other
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _blank, (type(self),), vars(self) or None, None, iter(self.items())
+        return *reduction("container", type(self)), vars(self) or None, None, iter(self.items())
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({dict.__repr__(self)})"
@@ -227,7 +255,7 @@ class VarDict(dict[Any, Variable]):
 
 
 def _blank(cls: Any) -> Any:
-    """Users' pickles name this function, so it keeps its place and its signature."""
+    """An empty container. Version 1 pickles name this function, so it stays here as it is."""
     return cls.__new__(cls)
 
 
@@ -253,7 +281,7 @@ def register_dict(cls: Any) -> None:
 
     def flatten(container: Any) -> tuple[list[Any], Any]:
         children = [(jax.tree_util.DictKey(key), item) for key, item in container.items()]
-        return children, tuple((type(key), key) for key in container)
+        return children, tuple((type(key), key) for key in container)  # 1 == True, as keys too
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 

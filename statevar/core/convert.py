@@ -8,23 +8,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from statevar import _jax
 from statevar.core.cell import Cell, Holder
 from statevar.errors import DTypeError, ShapeError, StateError
 
+#: A Python number of one kind may be assigned to a variable of that kind or a later one.
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_INTEGER = _KINDS.index(jnp.integer)
 
 
 class Placeholder(Holder):
-    """What a variable holds in place of an array: a shape and dtype, or any pytree leaf."""
+    """What a variable holds in place of an array.
+
+    Attributes:
+        leaf: A `jax.ShapeDtypeStruct` for an abstract variable. Or whatever a pytree of variables
+            was rebuilt around, such as the strings that `jax.tree.map(str, variables)` gives.
+        reason: Why the value was lost, if the variable once had one.
+    """
 
     __slots__ = ("aval", "leaf", "reason", "sharding")
 
     def __init__(self, leaf: Any, reason: str | None = None) -> None:
         self.leaf = leaf
         self.reason = reason
-        self.aval = self.sharding = None
+        self.aval: _jax.Aval | None = None
+        self.sharding: Sharding | None = None
         if isinstance(leaf, jax.ShapeDtypeStruct):
             self.sharding = leaf.sharding
             self.aval = jax.typeof(leaf).update(weak_type=False)
@@ -35,6 +45,7 @@ class Placeholder(Holder):
         return self
 
     def array(self, subject: object) -> jax.Array:
+        """The leaf as an array, or an error that says what the variable holds instead."""
         if is_numeric(self.leaf):
             return to_array(self.leaf, subject)
         if self.reason is not None:
@@ -50,17 +61,14 @@ class Placeholder(Holder):
         )
 
 
-def is_numeric(value: Any) -> bool:
+def is_numeric(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return _kind(value.dtype) is not None
     return isinstance(value, jax.Array | int | float | complex)
 
 
-def is_key(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
-
-
 def type_name(aval: _jax.Aval) -> str:
+    """Such as `float32[2, 3]`."""
     return f"{aval.dtype}[{', '.join(map(str, aval.shape))}]"
 
 
@@ -82,8 +90,7 @@ def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
             return _unwrapped(jnp.asarray(jax.tree.map(jnp.asarray, value)), subject)
         adapts = not any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
     elif not isinstance(value, np.generic):
-        # JAX hands the literals of a trace back as NumPy arrays that are marked weak.
-        adapts = isinstance(value, int | float | complex) or getattr(value, "weak_type", False)
+        adapts = isinstance(value, int | float | complex) or _jax.is_weak(value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -101,7 +108,7 @@ def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
 def _cast(array: Any, dtype: Any, subject: object) -> jax.Array:
     if isinstance(array, jax.Array) and array.dtype == dtype and not array.aval.weak_type:
         return array
-    if _kind(array.dtype) == _kind(dtype) == 1 and array.size and array.dtype != dtype:
+    if _kind(array.dtype) == _kind(dtype) == _INTEGER and array.size and array.dtype != dtype:
         limits = jnp.iinfo(dtype)
         concrete = not isinstance(array, _jax.Tracer)
         for extreme in (int(np.min(array)), int(np.max(array))) if concrete else ():
@@ -152,7 +159,7 @@ def _check_shape(
             f"Cannot assign to {subject}: expected shape {shape} (rank {len(shape)}), "
             f"but got {given} (rank {len(given)}). {fix}"
         )
-    if any(a != b and i != batch_axis for i, (a, b) in enumerate(zip(given, shape, strict=True))):
+    if any(given[axis] != shape[axis] for axis in range(len(shape)) if axis != batch_axis):
         free = "Only the length of a batch_axis may change, and it has none."
         if batch_axis is not None:
             free = f"Only the length of its batch axis ({batch_axis}) may change."
@@ -165,13 +172,14 @@ def _may_adapt(array: Any, dtype: Any) -> bool:
     given, wanted = _kind(array.dtype), _kind(dtype)
     if given is None or wanted is None or given > wanted:
         return False
-    if given == wanted == 1 and isinstance(array, _jax.Tracer):
+    if given == wanted == _INTEGER and isinstance(array, _jax.Tracer):
+        # Its value cannot be checked, so every value of its dtype has to fit.
         narrow, wide = jnp.iinfo(array.dtype), jnp.iinfo(dtype)
         return bool(wide.min <= narrow.min and narrow.max <= wide.max)
     return True
 
 
-def placed(value: jax.Array, sharding: Any) -> jax.Array:
+def placed(value: jax.Array, sharding: Sharding | None) -> jax.Array:
     """`value` laid out over devices as `sharding` says."""
     if sharding is None:
         return value

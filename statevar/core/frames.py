@@ -11,30 +11,35 @@ import contextvars
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 from statevar import _jax
-from statevar.core.cell import Binding, Cell, next_serial
+from statevar.core.cell import Binding, Cell, Stored, next_serial
 from statevar.errors import TraceError
+
+if TYPE_CHECKING:
+    from statevar.core.watch import Watched
 
 innermost: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("frame", default=None)
 
 
-def _thread_and_task() -> tuple[int, Any]:
-    asyncio = sys.modules.get("asyncio")
-    in_loop = asyncio is not None and asyncio._get_running_loop() is not None
-    return threading.get_ident(), asyncio.current_task() if asyncio and in_loop else None
+def _thread_and_task() -> tuple[int, object]:
+    asyncio = sys.modules.get("asyncio")  # slow to import, and with no import there is no task
+    if asyncio is None or asyncio._get_running_loop() is None:
+        return threading.get_ident(), None
+    return threading.get_ident(), asyncio.current_task()
 
 
 def current_frame() -> Frame | None:
     frame = innermost.get()
     # A task or thread may have inherited the context of the one that opened the frame.
-    if frame is None or frame.owner != _thread_and_task():
+    if frame is None or frame.opener != _thread_and_task():
         return None
     return frame
 
 
 def open_frames() -> Iterator[Frame]:
+    """From the innermost outward."""
     frame = current_frame()
     while frame is not None:
         yield frame
@@ -42,37 +47,47 @@ def open_frames() -> Iterator[Frame]:
 
 
 def current_trace() -> _jax.Trace:
+    """While JAX runs a primitive it has no current trace, and a callback there is eager code."""
     return _jax.current_trace() or _jax.EAGER
 
 
 class Frame:
-    """Made where a transform is called, and entered where the user's function runs."""
+    """Made where a transform is called, and entered where the user's function runs.
+
+    Attributes:
+        parent: The frame around it.
+        outer_trace: The JAX trace where it was made.
+        trace: The JAX trace where it was entered.
+        opened: When it was made, as a serial. A cell that was born later was made inside.
+    """
 
     #: Whether the frame has a JAX trace of its own. Variables made under it are then its locals.
-    traces = False
+    has_own_trace = False
     #: Whether its writes are committed when it closes.
     commits = True
     #: Whether a user opened it, as a `VariableStack`.
     is_stack = False
 
     def __init__(self) -> None:
+        _jax.check_assumptions()
         self.parent = current_frame()
         self.outer_trace = current_trace()
         self.trace: _jax.Trace = None
         self.opened = next_serial()
-        self.owner: tuple[int, Any] | None = None
+        self.opener: tuple[int, object] | None = None
         self.bindings: dict[Cell, Binding] = {}
 
     def __enter__(self) -> Self:
         self.trace = current_trace()
-        self.owner = _thread_and_task()
+        self.opener = _thread_and_task()
         self._previous = current_frame()
         innermost.set(self)
         return self
 
-    def __exit__(self, *exc_info: Any) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         innermost.set(self._previous)
-        self.owner = self.trace = self.outer_trace = self.parent = self._previous = None
+        # The frame may outlive its trace, and JAX would report what it holds as leaked.
+        self.opener = self.trace = self.outer_trace = self.parent = self._previous = None
         self.bindings = {}
 
     def takes(self, cell: Cell) -> bool:
@@ -80,10 +95,12 @@ class Frame:
         return True
 
     def bind(self, cell: Cell, writing: bool) -> Binding:
+        """This frame's binding of `cell`, made at the first touch."""
         binding = self.bindings.get(cell)
-        if binding is None or (writing and self.commits and not binding.written):
+        will_commit = writing and self.commits
+        if binding is None or (will_commit and not binding.written):
             # Going outward first makes a write that cannot be committed fail at its own line.
-            outer = self.outer_binding(cell, writing and self.commits)
+            outer = self.outer_binding(cell, will_commit)
             if binding is None:
                 binding = self.bindings[cell] = self.admit(cell, outer)
         return binding
@@ -92,21 +109,26 @@ class Frame:
         return resolve(cell, writing, self.parent, self.outer_trace)
 
     def admit(self, cell: Cell, outer: Binding) -> Binding:
+        """The binding that `cell` starts with here, given the one that it has outside."""
         return Binding(outer.shared(), outer.aval, outer.layout, outer.stale)
 
     def peek(self, cell: Cell) -> Binding | None:
         """The binding that decides the cell's type here, or None to ask further out."""
         return self.bindings.get(cell)
 
-    def observe(self, owner: Any, what: Any) -> None:
+    def observe(self, owner: Watched, what: str) -> None:
         """The function read part of a module or container."""
 
-    def writes(self) -> dict[Cell, Any]:
-        return {cell: b.value for cell, b in self.bindings.items() if b.written}
+    def writes(self) -> dict[Cell, Stored]:
+        return {cell: binding.value for cell, binding in self.bindings.items() if binding.written}
 
 
 class RuleBarrier(Frame):
-    """Open while JAX differentiates. What runs directly under it is a derivative rule."""
+    """Open while JAX differentiates. What runs directly under it is a derivative rule.
+
+    The user's function runs in a frame of its own, whose parent is the frame around this one. A
+    `custom_vjp`'s backward rule runs after that has closed, so it meets the barrier.
+    """
 
     def takes(self, cell: Cell) -> bool:
         return cell.born < self.opened
@@ -118,25 +140,39 @@ class RuleBarrier(Frame):
 def resolve(
     cell: Cell, writing: bool, frame: Frame | None, trace: _jax.Trace, may_freeze: bool = False
 ) -> Binding:
-    """The binding that code running in `frame` under `trace` reads or writes."""
+    """The binding that code running in `frame` under `trace` reads or writes.
+
+    The value lives in the nearest frame, or else in the cell itself. Any JAX trace between there
+    and `trace` is a plain JAX transform, of which statevar knows nothing. No write may cross one,
+    and a read may only cross those that run their function at every call.
+
+    Args:
+        may_freeze: Whether to give a binding that is marked stale in place of refusing a read.
+    """
     while frame is not None and not frame.takes(cell):
         frame = frame.parent
-    home = _jax.EAGER if cell.home is None else cell.home()
-    frozen = False
+    home = cell.home_trace()
+
+    crosses_cache = False
     for level in _jax.enclosing_traces(trace):
-        at_frame = frame is not None and level is frame.trace
-        if at_frame or level is home:
+        if level is home or (frame is not None and level is frame.trace):
             break
-        frozen = frozen or _jax.freezes_constants(level)
+        crosses_cache = crosses_cache or _jax.freezes_constants(level)
     else:
         return _out_of_reach(cell, writing)
-    if frame is not None and not at_frame and cell.born < frame.opened:
-        return _out_of_reach(cell, writing)
-    if level is not trace and (writing or (frozen and not may_freeze)):
+
+    if frame is not None and level is not frame.trace:
+        if cell.born < frame.opened:  # JAX has left the frame's trace, to run a rule or callback
+            return _out_of_reach(cell, writing)
+        frame = None  # the variable was made further in, under a plain JAX transform
+    if level is not trace and (writing or (crosses_cache and not may_freeze)):
         _refuse_plain_jax(cell, writing)
-    is_local = frame is None or not at_frame or (level is home and frame.traces)
-    binding = cell if frame is None or is_local else frame.bind(cell, writing)
-    if frozen:
+
+    if frame is None or (level is home and frame.has_own_trace):
+        binding: Binding = cell
+    else:
+        binding = frame.bind(cell, writing)
+    if crosses_cache:
         return Binding(binding.shared(), binding.aval, binding.layout, stale=True)
     return binding
 
@@ -170,6 +206,7 @@ def _refuse_plain_jax(cell: Cell, writing: bool) -> NoReturn:
 
 
 def _out_of_reach(cell: Cell, writing: bool) -> Binding:
+    """No chain of traces leads from here to the variable. Only a callback's read is allowed."""
     if cell.home is None:
         if not writing and _jax.in_callback():
             return cell

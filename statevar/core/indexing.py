@@ -54,14 +54,17 @@ def with_item(array: jax.Array, index: Any, item: Any, subject: object) -> jax.A
     index = evaluated(index)
     shape = indexed_shape(array.shape, index, subject)
     item = checked(item, None, array.dtype, None, subject)
-    mask = index[0] if len(index) == 1 else None
-    if isinstance(mask, _jax.Tracer) and mask.dtype == bool and item.ndim <= len(shape) - 1:
+    first: Any
+    first, *others = index or (None,)
+    is_traced_mask = not others and isinstance(first, _jax.Tracer) and first.dtype == bool
+    if is_traced_mask and item.ndim < len(shape):
         # The number of selected items is unknown while tracing, but a fill does not need it.
-        return jnp.where(mask.reshape(mask.shape + (1,) * (len(shape) - 1)), item, array)
+        return jnp.where(first.reshape(first.shape + (1,) * (len(shape) - 1)), item, array)
+    # As in NumPy, the item may have leading axes of length 1 that the selection lacks.
     extra = max(item.ndim - len(shape), 0)
-    wanted = (1,) * extra + shape
-    if any(a not in (1, b) for a, b in zip(item.shape[::-1], wanted[::-1], strict=False)):
-        if isinstance(mask, _jax.Tracer) and mask.dtype == bool:
+    from_the_end = zip(item.shape[::-1], ((1,) * extra + shape)[::-1], strict=False)
+    if any(length not in (1, wanted) for length, wanted in from_the_end):
+        if is_traced_mask:
             fix = "Under a transform a mask can only fill; use jnp.where."
             raise ShapeError(f"Cannot assign shape {item.shape} to a mask of {subject}. {fix}")
         raise ShapeError(
@@ -92,5 +95,7 @@ def surviving_axis(shape: tuple[int, ...], index: Index, axis: int) -> int | Non
     if not isinstance(index[at], slice):
         return None
     index = (*index[:at], slice(None), *index[at + 1 :])
+    # NumPy's rules for where array indices put their axes are intricate, so it is asked: with two
+    # lengths of this axis, the results differ in one place.
     short, long = (indexed_shape((*shape[:axis], n, *shape[axis + 1 :]), index, "") for n in (0, 1))
     return next(i for i in range(len(short)) if short[i] != long[i])

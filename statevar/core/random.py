@@ -11,11 +11,13 @@ import jax
 import numpy as np
 
 from statevar.core.arraylike import unwrap
-from statevar.core.convert import is_key
+from statevar.core.dtypes import is_key
 from statevar.core.variable import Variable
 from statevar.errors import DTypeError, ShapeError
+from statevar.pickles import public
 
 
+@public
 class RandomState(Variable):
     """A variable that holds a typed key, and advances it at every draw.
 
@@ -23,6 +25,13 @@ class RandomState(Variable):
 
     Args:
         seed_or_key: An integer, a typed key, or a raw key from `jax.random.PRNGKey`.
+
+    Examples:
+        >>> rng = sv.RandomState(0)
+        >>> first, second = rng.normal(), rng.normal()
+        >>> rng.seed(0)
+        >>> print(first == second, first == rng.normal())
+        False True
     """
 
     _is_stream = True
@@ -50,6 +59,7 @@ class RandomState(Variable):
         return jax.random.split(self.split_key(), n)
 
 
+# Outside a trace, one compiled call is several times faster than a split and two slices.
 @functools.partial(jax.jit, inline=True)
 def _split(key: jax.Array) -> tuple[jax.Array, jax.Array]:
     kept, fresh = jax.random.split(key)
@@ -88,6 +98,7 @@ def _sampler(sample: Callable[..., Any]) -> Callable[..., Any]:
     return draw
 
 
+# Whatever samplers this version of JAX has: its functions whose first parameter is a key.
 for _name, _function in vars(jax.random).items():
     _takes_key = inspect.isfunction(_function) and _function.__code__.co_varnames[:1] == ("key",)
     if _takes_key and _name not in ("clone", "fold_in", "split") and not _name.startswith("_"):

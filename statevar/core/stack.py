@@ -10,7 +10,7 @@ import jax
 
 from statevar import _jax
 from statevar.core import access
-from statevar.core.cell import Binding, Cell
+from statevar.core.cell import Binding, Cell, Stored
 from statevar.core.containers import register_dict
 from statevar.core.frames import (
     Frame,
@@ -22,21 +22,33 @@ from statevar.core.frames import (
 from statevar.core.variable import Variable
 from statevar.core.view import root_of
 from statevar.errors import MismatchError, StateError
+from statevar.pickles import public, reduction
 
 T = TypeVar("T")
 Classes = type | tuple[type, ...]
 
 
+@public
 class VariableStack(dict[Any, Variable]):
     """A dict of variables, keyed by `id(variable)` unless it is built with keys of its own.
 
     As a context manager it collects every variable that is read or written, and on leaving gives
     each the value that it had on joining. With keys of its own, it refuses other variables.
+
+    Examples:
+        >>> count = sv.Variable(0.0)
+        >>> with sv.VariableStack() as touched:
+        ...     count += 1
+        >>> print(len(touched), count.value)
+        1 0.0
     """
 
-    _recorded: dict[Cell, Any]
+    #: What `assign_org_values` goes back to.
+    _recorded: dict[Cell, Stored]
+    #: Whether it was given keys of its own. An empty stack could not show that otherwise.
     _closed_to_others: bool
-    _home: weakref.ref[Any]
+    #: The trace that it was made under.
+    _home: weakref.ref[_jax.Trace]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         stack = super().__new__(cls)
@@ -82,7 +94,7 @@ class VariableStack(dict[Any, Variable]):
         frame.__enter__()
         return self
 
-    def __exit__(self, *exc_info: Any) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         frame = current_frame()
         if not isinstance(frame, _StackFrame) or frame.stack is not self:
             raise StateError(
@@ -203,7 +215,7 @@ class VariableStack(dict[Any, Variable]):
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy's members are new objects, so keys that were ids must be made again.
         keys = list(self) if self._has_own_keys else None
-        return _unpickle, (type(self), keys, list(self.values()))
+        return reduction("stack", type(self), keys, list(self.values()))
 
     def __copy__(self) -> VariableStack:
         return self.copy()
@@ -213,7 +225,7 @@ register_dict(VariableStack)
 
 
 def _unpickle(cls: type[VariableStack], keys: Any, members: list[Variable]) -> VariableStack:
-    """Users' pickles name this function, so it keeps its place and its signature."""
+    """Version 1 pickles name this function, so it stays here as it is."""
     return cls(zip(map(id, members) if keys is None else keys, members, strict=True))
 
 
@@ -234,13 +246,14 @@ def ordered_values(members: Mapping[Any, Any], data: Any) -> list[Any]:
     return values
 
 
-def _root(variable: Any) -> Variable:
+def _root(variable: object) -> Variable:
     if not isinstance(variable, Variable):
         raise TypeError(f"A stack holds variables only, but got {type(variable).__name__}.")
     return root_of(variable)
 
 
-def _current(cell: Cell) -> Any:
+def _current(cell: Cell) -> Stored:
+    """Recording a value is no use of it, so this is allowed under plain JAX."""
     return resolve(cell, False, current_frame(), current_trace(), may_freeze=True).shared()
 
 
@@ -255,6 +268,8 @@ class _Member:
 
 
 class _StackFrame(Frame):
+    """An open stack. Its writes are dropped with it, which is all that rolling back takes."""
+
     commits = False
     is_stack = True
 
@@ -286,7 +301,7 @@ class _StackFrame(Frame):
             self.bindings[cell] = self.admit(cell, outer)
             self.stack._recorded[cell] = self.bindings[cell].value
 
-    def __exit__(self, *exc_info: Any) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         if self.stack._home() is not self.trace:
             # The stack outlives this trace, so it must not keep the trace's values.
             records = self.stack._recorded.items()

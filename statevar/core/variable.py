@@ -20,15 +20,18 @@ from statevar.core.arraylike import ArrayLike
 from statevar.core.attributes import StaticAttributes, attributes, set_attributes
 from statevar.core.cell import BATCH_AXIS, Cell, Holder, Layout
 from statevar.core.convert import Placeholder, to_array, type_name
+from statevar.core.dtypes import DTYPES, KEY_IMPLS, on_device, plain_numbers
 from statevar.core.frames import current_frame, innermost, open_frames, peek
 from statevar.core.indexing import evaluated, with_item
 from statevar.core.watch import changed_in_trace
 from statevar.errors import ShapeError, StateError
+from statevar.pickles import public, reduction
 
 _open_frame = innermost.get
 _VALUE_KEY = jax.tree_util.GetAttrKey("value")
 
 
+@public
 class Variable(ArrayLike):
     """A mutable array that statevar's transforms find and keep up to date.
 
@@ -40,6 +43,13 @@ class Variable(ArrayLike):
         axis_names: A name or None for each axis. The batch axis may be left out.
         ready_to_trace: Whether the variable joins a `VariableStack` when it is touched.
             None means yes, unless a stack is open now.
+
+    Examples:
+        >>> total = sv.Variable((2,))
+        >>> total += jnp.array([1.0, 2.0])
+        >>> total[0] = 5
+        >>> total
+        Variable(float32[2], [5. 2.])
     """
 
     __slots__ = ("__dict__", "__weakref__", "_cell", "_ready")
@@ -59,7 +69,7 @@ class Variable(ArrayLike):
         site = _construction_site(self)
         value = self._first_value(value_or_size, dtype, f"the new {type(self).__name__}")
         ndim = len(value.aval.shape)
-        batch_axis = _normalized_axis(batch_axis, ndim)
+        batch_axis = normalized_axis(batch_axis, ndim)
         if isinstance(value_or_size, Variable):
             inherited = value_or_size.batch_axis
             if batch_axis is None:
@@ -69,7 +79,7 @@ class Variable(ArrayLike):
                     f"batch_axis={batch_axis} conflicts with the batch axis of the variable given "
                     f"({inherited}). Leave it out, or pass the variable's .value."
                 )
-        layout = Layout(batch_axis, _completed_names(axis_names, ndim, batch_axis))
+        layout = Layout(batch_axis, completed_names(axis_names, ndim, batch_axis))
         ready = self._ready_by_default if ready_to_trace is None else ready_to_trace
         self._start(value, layout, ready, site)
 
@@ -110,6 +120,7 @@ class Variable(ArrayLike):
     @property
     def value(self) -> jax.Array:
         """The current value. Assigning checks its rank, shape and dtype."""
+        # This and the setter spell out the eager case, since a call would double their time.
         cell = self._cell
         value = cell.value
         is_plain = cell.home is None and not isinstance(value, Holder)
@@ -143,30 +154,36 @@ class Variable(ArrayLike):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the value. Asking for it, or for the dtype, is no read."""
         return access.typed(self._cell).aval.shape
 
     @property
     def dtype(self) -> Any:
+        """The dtype of the value, which no assignment changes."""
         return access.typed(self._cell).aval.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements."""
         return self.size * self.itemsize
 
     @property
-    def sharding(self) -> Any:
+    def sharding(self) -> jax.sharding.Sharding | None:
         """How the value lies on devices. An abstract variable that was never placed has None."""
         known = self._layout.sharding
         if known is not None or isinstance(self._cell.value, Placeholder):
@@ -198,11 +215,13 @@ class Variable(ArrayLike):
 
     @property
     def shape_without_batch(self) -> tuple[int, ...]:
+        """The shape of one example."""
         axis = self.batch_axis
         return tuple(length for i, length in enumerate(self.shape) if i != axis)
 
     @property
     def size_without_batch(self) -> int:
+        """The number of elements of one example."""
         return math.prod(self.shape_without_batch)
 
     @property
@@ -213,10 +232,11 @@ class Variable(ArrayLike):
     @axis_names.setter
     def axis_names(self, names: Sequence[str | None] | None) -> None:
         cell = self._cell
-        if current_trace() is not (EAGER if cell.home is None else cell.home()):
+        if current_trace() is not cell.home_trace():
             raise changed_in_trace(f"the axis_names of {cell}")
-        names = _completed_names(names, self.ndim, self.batch_axis)
-        for binding in (cell, *(f.bindings[cell] for f in open_frames() if cell in f.bindings)):
+        names = completed_names(names, self.ndim, self.batch_axis)
+        in_frames = [frame.bindings[cell] for frame in open_frames() if cell in frame.bindings]
+        for binding in (cell, *in_frames):
             binding.layout = binding.layout._replace(axis_names=names)
         cell.relayout(cell.layout)
 
@@ -232,6 +252,7 @@ class Variable(ArrayLike):
         self._cell.tracked = not in_stack if ready is None else bool(ready)
 
     def _bare_copy(self, memo: dict[int, Any] | None) -> Self:
+        """A copy without the user's attributes, which `clone` shares and `deepcopy` copies."""
         value = access.read_raw(self._cell)
         return self._from_parts(value, self._layout, self._ready, self._cell.site)
 
@@ -251,7 +272,14 @@ class Variable(ArrayLike):
 
     def __reduce__(self) -> tuple[Any, ...]:
         (leaf,), (batch_axis, axis_names, ready, own) = self._flatten()
-        return _unpickle, (type(self), leaf, batch_axis, axis_names, ready), own.values
+        dtype = str(leaf.dtype) if isinstance(leaf, jax.Array) and not _jax.is_weak(leaf) else None
+        if dtype in DTYPES or dtype in KEY_IMPLS:
+            # JAX's own pickle of an array names its private modules, which move between releases.
+            leaf = np.asarray(plain_numbers(leaf))
+        else:
+            dtype = None
+        parts = type(self), leaf, dtype, batch_axis, axis_names, ready
+        return *reduction("variable", *parts), own.values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         set_attributes(self, state)
@@ -271,7 +299,7 @@ class Variable(ArrayLike):
         return f"{type(self).__name__}({', '.join(parts)})"
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
-        view = importlib.import_module("statevar.reports.treescope_view")  # a higher layer
+        view = importlib.import_module("statevar.reports.render.treescope_view")  # a higher layer
         return view.render(self, path, subtree_renderer)
 
     def _flatten(self) -> tuple[Sequence[Any], Any]:
@@ -307,14 +335,33 @@ def _register(cls: type[Variable]) -> None:
 _register(Variable)
 
 
+@public
 class TrainVar(Variable):
-    """A variable that is trained: `grad` and `Optimizer` select these in a module."""
+    """A variable that is trained: `grad` and `Optimizer` select these in a module.
+
+    Examples:
+        >>> model = sv.Module()
+        >>> model.w, model.mean = sv.TrainVar(3.0), sv.Variable(1.0)
+        >>> sv.grad(lambda: model.w * model.mean, wrt=model)()
+        {'w': Array(1., dtype=float32)}
+    """
 
     _ready_by_default = True
 
 
+@public
 class Parameter(Variable):
-    """A setting that is not trained, and that can change without recompiling."""
+    """A setting that is not trained, and that can change without recompiling.
+
+    Examples:
+        >>> gain = sv.Parameter(2.0)
+        >>> scaled = sv.jit(lambda x: gain * x)
+        >>> print(scaled(1.0))
+        2.0
+        >>> gain.value = 3.0
+        >>> print(scaled(1.0))
+        3.0
+    """
 
     _ready_by_default = True
 
@@ -334,27 +381,33 @@ def is_abstract(variable: Variable) -> bool:
 def _unpickle(
     cls: type[Variable], leaf: Any, batch_axis: int | None, axis_names: Any, ready: bool | None
 ) -> Variable:
-    """Users' pickles name this function, so it keeps its place and its signature."""
+    """Version 1 pickles name this function, so it stays here as it is."""
     return cls._from_parts(leaf, Layout(batch_axis, axis_names), ready)
 
 
+def _unpickle_data(cls: type[Variable], data: Any, dtype: str | None, *metadata: Any) -> Variable:
+    """`data` is a NumPy array if `dtype` is given, and else the leaf itself."""
+    return _unpickle(cls, data if dtype is None else on_device(data, dtype), *metadata)
+
+
 def _construction_site(variable: Variable) -> str:
+    """The user's file and line, by which messages name a variable that has no path."""
     frame, _ = access.user_frame()
     # The constructors of a user's subclass say nothing about which variable this is.
-    is_subclass = not type(variable).__module__.startswith("statevar.")
+    is_subclass = type(variable).__module__ != "statevar"
     while is_subclass and frame.f_back and frame.f_locals.get("self") is variable:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
-def _is_shape(given: Any) -> bool:
+def _is_shape(given: object) -> bool:
     if isinstance(given, tuple | list):
         ints = int | np.integer if isinstance(given, tuple) else int
         return all(isinstance(item, ints) and not isinstance(item, bool) for item in given)
     return isinstance(given, int) and not isinstance(given, bool)
 
 
-def _normalized_axis(axis: int | None, ndim: int) -> int | None:
+def normalized_axis(axis: int | None, ndim: int) -> int | None:
     if axis is None:
         return None
     if not -ndim <= operator.index(axis) < ndim:
@@ -362,7 +415,7 @@ def _normalized_axis(axis: int | None, ndim: int) -> int | None:
     return operator.index(axis) % ndim
 
 
-def _completed_names(
+def completed_names(
     names: Sequence[str | None] | None, ndim: int, batch_axis: int | None
 ) -> tuple[str | None, ...] | None:
     if names is None:

@@ -25,12 +25,21 @@ from statevar.core.indexing import (
 )
 from statevar.core.variable import Variable
 from statevar.errors import ShapeError, StateError
+from statevar.pickles import public, reduction
 
 
+@public
 class VariableView(Variable):
     """Reads and writes `variable[index]`, for any NumPy-style index.
 
     The index may hold variables, which are read at each use. Only the origin is tracked and stored.
+
+    Examples:
+        >>> voltage = sv.Variable((4,))
+        >>> inhibitory = sv.VariableView(voltage, slice(2, 4))
+        >>> inhibitory += 1
+        >>> print(voltage.value)
+        [0. 0. 1. 1.]
     """
 
     __slots__ = ("_index", "_made_for", "_origin")
@@ -40,7 +49,7 @@ class VariableView(Variable):
             raise TypeError(
                 f"A view needs a Variable to look into, but got {type(variable).__name__}."
             )
-        kept = tuple(map(_kept, entries(index)))
+        kept = tuple(map(frozen_entry, entries(index)))
         index = kept if isinstance(index, tuple) else kept[0]
         self._attach(variable, index, (variable.ndim, variable.batch_axis))
         indexed_shape(variable.shape, self._current_index(for_shape=True), self._cell)
@@ -70,6 +79,7 @@ class VariableView(Variable):
         return self._index
 
     def _current_index(self, for_shape: bool = False) -> Index:
+        """The index with its variables read or, `for_shape`, with no more read than must be."""
         given = entries(self._index)
         index = evaluated(tuple(map(_same_shape, given)) if for_shape else given)
         ndim, batch_axis = self._made_for
@@ -113,7 +123,7 @@ class VariableView(Variable):
         return indexed_shape(self._origin.shape, self._current_index(for_shape=True), self._cell)
 
     @property
-    def sharding(self) -> Any:
+    def sharding(self) -> jax.sharding.Sharding:
         return self.value.sharding
 
     @property
@@ -142,11 +152,11 @@ class VariableView(Variable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         parts = (type(self), self._origin, self._index, self._made_for)
-        return _unpickle, parts, attributes(self)
+        return *reduction("view", *parts), attributes(self)
 
     def __repr__(self) -> str:
         try:
-            shown = type_name(self)
+            shown = type_name(_jax.array_aval(self.shape, self.dtype))
         except (StateError, AttributeError):  # rebuilt as a pytree around something else
             shown = "?"
         return f"{type(self).__name__}({shown} of {self._origin!r})"
@@ -182,11 +192,11 @@ def root_of(variable: Variable) -> Variable:
 
 
 def _unpickle(cls: type[VariableView], origin: Variable, index: Any, made_for: Any) -> Variable:
-    """Users' pickles name this function, so it keeps its place and its signature."""
+    """Version 1 pickles name this function, so it stays here as it is."""
     return cls._over(origin, index, made_for)
 
 
-def _kept(entry: Any) -> Any:
+def frozen_entry(entry: Any) -> Any:
     """An index entry that no later change to the user's list or array can reach."""
     if isinstance(entry, slice):
         bounds = (entry.start, entry.stop, entry.step)
@@ -206,7 +216,8 @@ def _kept(entry: Any) -> Any:
     return entry
 
 
-def _moves(entry: Any) -> bool:
+def _moves(entry: object) -> bool:
+    """Whether an index entry may have another value at the next use."""
     return isinstance(entry, Variable | _jax.Tracer)
 
 

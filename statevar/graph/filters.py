@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import fnmatch
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from statevar.core.stack import VariableStack
 from statevar.core.variable import Variable
-from statevar.graph.paths import Graph
+from statevar.graph.paths import Graph, Target
+from statevar.pickles import public
 
 Filter: TypeAlias = "type | str | Callable[[str, Any], bool] | tuple[Filter, ...]"
 
 
-def variables(target: Any, *filters: Filter) -> VariableStack:
+@public
+def variables(target: Target, *filters: Filter) -> VariableStack:
     """The variables of `target`, keyed by path, each once and in a stable order.
 
     Args:
@@ -21,6 +24,14 @@ def variables(target: Any, *filters: Filter) -> VariableStack:
         *filters: All must match. Each is a class, a glob on the path (`*` crosses dots), a
             predicate `(path, variable)`, or a tuple meaning any of these. A shared variable
             matches by any of its paths.
+
+    Examples:
+        >>> model = sv.Module()
+        >>> model.layers = [{"w": sv.TrainVar(1.0), "mean": sv.Variable(0.0)}]
+        >>> list(sv.variables(model))
+        ['layers.0.mean', 'layers.0.w']
+        >>> list(sv.variables(model, sv.TrainVar, "layers.*"))
+        ['layers.0.w']
     """
     stack = VariableStack(select(Graph(target), filters))
     stack._closed_to_others = True
@@ -28,15 +39,17 @@ def variables(target: Any, *filters: Filter) -> VariableStack:
 
 
 def select(graph: Graph, filters: Sequence[Filter]) -> dict[str, Variable]:
+    """The variables of `graph` that match all the filters, by path."""
     check_filters(filters)
-    return {
-        path: variable
-        for path, variable in graph.variables.items()
-        if all(matches(given, variable, lambda v=variable: graph.paths_of(v)) for given in filters)  # type: ignore[misc]
-    }
+    selected = {}
+    for path, variable in graph.variables.items():
+        paths = functools.partial(graph.paths_of, variable)
+        if all(matches(given, variable, paths) for given in filters):
+            selected[path] = variable
+    return selected
 
 
-def check_filters(filters: Sequence[Any]) -> None:
+def check_filters(filters: Sequence[object]) -> None:
     for given in filters:
         if isinstance(given, tuple):
             check_filters(given)
@@ -47,7 +60,7 @@ def check_filters(filters: Sequence[Any]) -> None:
             )
 
 
-def matches(given: Filter, variable: Any, paths: Callable[[], Sequence[str]]) -> bool:
+def matches(given: Filter, variable: Variable | None, paths: Callable[[], Sequence[str]]) -> bool:
     """`paths` is only called if the filter needs it: finding a variable's aliases is slow."""
     if isinstance(given, tuple):
         return any(matches(option, variable, paths) for option in given)

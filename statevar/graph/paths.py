@@ -1,26 +1,28 @@
-"""Walking a target to find its variables and their paths."""
+"""The path of each variable of a target, such as `blocks.0.w`.
+
+Paths are the keys of checkpoints, so neither their spelling nor their order may change.
+"""
 
 from __future__ import annotations
 
 import collections
 import functools
-import inspect
-import itertools
 import json
 import re
-import sys
-import types
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeAlias
 
-from statevar.core.access import warn
-from statevar.core.attributes import attributes
 from statevar.core.stack import VariableStack
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
-from statevar.core.watch import MEMBERS, note_read
+from statevar.core.watch import MEMBERS, Watched, note_read
 from statevar.errors import StateError
-from statevar.graph.module import NODES, Module, own_attributes
+from statevar.graph.hidden import warn_if_it_hides_state
+from statevar.graph.module import Module
+from statevar.graph.walk import NODES, contents
+
+#: A variable, a module, or any list, tuple or dict of them.
+Target: TypeAlias = Any
 
 #: The path of a target that is itself a variable.
 ROOT_PATH = "value"
@@ -30,6 +32,7 @@ ROOT_PATH = "value"
 _MOST_ALIASES = 256
 _LONGEST_DETOUR = 6
 
+#: These can hide no state, and a log may hold very many of them.
 _DATA = frozenset({bool, int, float, str, type(None)})
 _is_number = re.compile("[0-9]{1,30}").fullmatch
 
@@ -38,42 +41,34 @@ def join(path: str, label: str) -> str:
     return f"{path}.{label}" if path else label
 
 
-def natural_order(path: str) -> tuple[list[Any], str]:
-    """A sort key that puts `blocks.2` before `blocks.10`."""
+def natural_order(path: str) -> tuple[list[tuple[int, int | str]], str]:
+    """A sort key that puts `blocks.2` before `blocks.10`, and numbers before names."""
     parts = path.split(".")
     return [(0, int(part)) if _is_number(part) else (1, part) for part in parts], path
 
 
-def children(node: Any, opaque: list[Any] | None = None) -> dict[str, Any]:
+def children(node: Target, opaque: list[object] | None = None) -> dict[str, Target]:
     """What a path can lead to from `node`, by the label of that step.
 
-    Other objects that have attributes of their own are added to `opaque`.
+    Other objects that might hold state are added to `opaque`.
     """
-    items: Iterable[tuple[Any, Any]]
-    if isinstance(node, Module):
+    if isinstance(node, Watched):
         note_read(node, MEMBERS)
-        items = own_attributes(node).items()
-    elif isinstance(node, VariableView):
-        items = [("origin", node.origin), ("index", node.index), *attributes(node).items()]
-    elif isinstance(node, Variable):
-        items = attributes(node).items()
-    elif isinstance(node, VariableStack) and not node._has_own_keys:
-        items = enumerate(node.values())
-    elif isinstance(node, dict):
-        items = node.items()
+    items: Iterable[tuple[Any, Any]] = contents(node)
+    if isinstance(node, VariableStack) and not node._has_own_keys:
+        items = enumerate(node.values())  # ids differ from one run to the next
     elif isinstance(node, tuple) and hasattr(node, "_fields"):
         items = zip(node._fields, node, strict=True)
-    else:
-        items = enumerate(node)
-    kept = []
+    keys, kept = [], []
     for key, child in items:
         if isinstance(child, NODES):
-            kept.append((key, child))
+            keys.append(key)
+            kept.append(child)
         elif opaque is not None and type(child) not in _DATA:
             opaque.append(child)
     if not kept:  # as for most variables, which are most of a model
         return {}
-    return dict(zip(labels([key for key, _ in kept]), (child for _, child in kept), strict=True))
+    return dict(zip(labels(keys), kept, strict=True))
 
 
 def labels(keys: list[Any]) -> list[str]:
@@ -89,12 +84,11 @@ def labels(keys: list[Any]) -> list[str]:
 
     if not any(map(clashes, plain)):
         return plain
-    quoted = [
-        json.dumps(key, ensure_ascii=False)
-        if isinstance(key, str) and (clashes(key) or key.startswith(('"', "<")))
-        else text
-        for key, text in zip(keys, plain, strict=True)
-    ]
+    quoted = []
+    for key, text in zip(keys, plain, strict=True):
+        # Once some are quoted, a key that only looks quoted, or like an object, must be too.
+        needs_quotes = isinstance(key, str) and (clashes(key) or key.startswith(('"', "<")))
+        quoted.append(json.dumps(key, ensure_ascii=False) if needs_quotes else text)
     if len(set(quoted)) < len(quoted):
         raise StateError(f"The keys {keys} cannot be told apart in a path. Use strings or ints.")
     return quoted
@@ -105,58 +99,56 @@ def _label_of_object(key: Any) -> str:
     return str(int(key)) if is_int else f"<{key!r}>"
 
 
+class _Found(NamedTuple):
+    path: str
+    node: Target
+
+
 class Graph:
-    """One walk of a target.
+    """One search of a target. It goes level by level, so it meets shortest paths first.
 
     Attributes:
         variables: Each variable once, under its shortest path, in natural order.
         modules: The same for modules. The target itself has the empty path.
     """
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: Target) -> None:
         if not isinstance(target, NODES):
             raise TypeError(
                 "A target is a variable, a module, or a list, tuple or dict of them, but got "
                 f"{type(target).__name__}. Derive your class from sv.Module, or pass its variables."
             )
-        self._target: Any = target
-        self._edges: dict[int, dict[str, Any]] = {}
-        found: list[tuple[str, Any]] = []
+        self._target: Target = target
+        #: By the id of each object: its children, and the length of its shortest path.
+        self._edges: dict[int, dict[str, Target]] = {}
         self._depths: dict[int, int] = {}
-        opaque: list[Any] = []
-        level = {id(target): ("", target)}
-        for depth in itertools.count():
-            if not level:
-                break
-            self._depths.update(dict.fromkeys(level, depth))
-            found += level.values()
-            self._edges.update({key: children(node, opaque) for key, (_, node) in level.items()})
-            parents, level = level, {}
-            for key, (path, _) in parents.items():
-                for label, child in self._edges[key].items():
-                    step, best = join(path, label), level.get(id(child))
-                    is_new = id(child) not in self._edges
-                    if is_new and (best is None or _precedes(step, best[0], child)):
-                        level[id(child)] = step, child
-        found.sort(key=lambda item: natural_order(item[0]))
+        found: list[_Found] = []
+        opaque: list[object] = []
+        level, depth = [_Found("", target)], 0
+        while level:
+            for _, node in level:
+                self._edges[id(node)], self._depths[id(node)] = children(node, opaque), depth
+            found += level
+            level, depth = self._next_level(level), depth + 1
+        found.sort(key=lambda item: natural_order(item.path))
         self.modules = {path: node for path, node in found if isinstance(node, Module)}
-        self.variables = {path or ROOT_PATH: node for path, node in found if _is_stored(node)}
+        self.variables: dict[str, Variable] = {
+            path or ROOT_PATH: node for path, node in found if _is_stored(node)
+        }
         for obj in opaque:
-            self._warn_if_it_hides_state(obj)
+            warn_if_it_hides_state(obj, self._edges)
 
-    def _warn_if_it_hides_state(self, obj: Any) -> None:
-        """State that has no path would go untrained and unsaved, with nothing said."""
-        name, nnx = type(obj).__name__, sys.modules.get("flax.nnx")
-        if isinstance(obj, getattr(nnx, "Module", ())):
-            warn(f"The Flax layer {name} is not trained or saved. Wrap it with sv.from_nnx.")
-            return
-        for member in _inside(obj):
-            if (_is_stored(member) or isinstance(member, Module)) and id(member) not in self._edges:
-                warn(
-                    f"A {type(member).__name__} inside a {name} has no path, so it is not trained "
-                    "or saved. Hold it in an sv.Module, or in a list, tuple or dict."
-                )
-                return
+    def _next_level(self, parents: list[_Found]) -> list[_Found]:
+        """The children not met before, each under the alphabetically first of its paths."""
+        level: dict[int, _Found] = {}
+        for parent_path, parent in parents:
+            for label, child in self._edges[id(parent)].items():
+                if id(child) in self._edges:
+                    continue
+                path, best = join(parent_path, label), level.get(id(child))
+                if best is None or _precedes(path, best.path, child):
+                    level[id(child)] = _Found(path, child)
+        return list(level.values())
 
     def find(self, path: str) -> Variable | None:
         """The variable that `path` leads to, by any of its paths."""
@@ -164,7 +156,7 @@ class Graph:
         if path == ROOT_PATH and _is_stored(node):
             return node
         label = None
-        for part in path.split("."):
+        for part in path.split("."):  # a label may itself have dots in it
             label = part if label is None else f"{label}.{part}"
             if label in self._edges[id(node)]:
                 node, label = self._edges[id(node)][label], None
@@ -176,53 +168,32 @@ class Graph:
 
     @functools.cached_property
     def _aliases(self) -> dict[int, list[str]]:
-        aliases = {id(v): [path] for path, v in self.variables.items()}
+        aliases = {id(variable): [path] for path, variable in self.variables.items()}
         visits: collections.Counter[int] = collections.Counter()
-        pending: collections.deque[Any] = collections.deque([("", (id(self._target),))])
+        #: Each path still to be followed, with the ids of the objects along it.
+        pending: collections.deque[tuple[str, tuple[int, ...]]] = collections.deque()
+        pending.append(("", (id(self._target),)))
         while pending:
-            path, trail = pending.popleft()
+            parent_path, trail = pending.popleft()
             for label, child in self._edges[trail[-1]].items():
                 if id(child) in trail:
                     continue
-                step = join(path, label)
-                if id(child) in aliases and step != aliases[id(child)][0]:
-                    aliases[id(child)].append(step)
+                path = join(parent_path, label)
+                if id(child) in aliases and path != aliases[id(child)][0]:
+                    aliases[id(child)].append(path)
                 visits[id(child)] += 1
                 is_direct = len(trail) <= self._depths[id(child)] + _LONGEST_DETOUR
                 if is_direct and self._edges[id(child)] and visits[id(child)] <= _MOST_ALIASES:
-                    pending.append((step, (*trail, id(child))))
+                    pending.append((path, (*trail, id(child))))
         return aliases
 
 
-def is_transformed(obj: Any) -> bool:
-    """Whether a transform returned this. Its class is in a higher layer."""
-    return callable(obj) and hasattr(type(obj), "recipe")
-
-
-def _inside(obj: Any) -> Iterator[Any]:
-    """What an object that has no paths plainly holds, or calls."""
-    called: tuple[Any, ...] = ()
-    if isinstance(obj, functools.partial):
-        called = obj.func, *obj.args, *obj.keywords.values()
-    elif isinstance(obj, types.MethodType):
-        called = (obj.__self__,)
-    elif is_transformed(obj):
-        called = (obj.recipe[1],)
-    elif isinstance(obj, set | frozenset | collections.deque):
-        yield from obj
-    elif isinstance(obj, types.MappingProxyType) or type(obj).__name__ == "FrozenDict":
-        yield from obj.values()  # other mappings may load their values from a file
-    elif not isinstance(obj, type | types.ModuleType) and not inspect.isroutine(obj):
-        yield from (v for key, v in getattr(obj, "__dict__", {}).items() if not key.startswith("_"))
-    for part in called:
-        yield from (part,) if isinstance(part, NODES) else _inside(part)
-
-
-def _is_stored(node: Any) -> bool:
+def _is_stored(node: object) -> bool:
+    """A view has no value of its own."""
     return isinstance(node, Variable) and not isinstance(node, VariableView)
 
 
-def _precedes(path: str, other: str, node: Any) -> bool:
+def _precedes(path: str, other: str, node: object) -> bool:
     # Paths go on past a module or container, so the dot that follows takes part in the order.
     end = "" if isinstance(node, Variable) else "."
     return path + end < other + end

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,20 +16,28 @@ from flax.core import meta
 
 from statevar.core import access
 from statevar.core.arraylike import unwrap
+from statevar.core.attributes import MISSING
 from statevar.core.random import RandomState
 from statevar.core.variable import TrainVar, Variable
 from statevar.core.watch import changed_in_trace, may_change
+from statevar.engine.arguments import Args, Kwargs
+from statevar.engine.selection import is_variable
 from statevar.errors import StateError
-from statevar.graph.module import MISSING, Module, attribute
-from statevar.graph.paths import join
-from statevar.interop import inner_calls
+from statevar.graph.callables import Function
+from statevar.graph.module import attribute
+from statevar.graph.paths import Graph, join
+from statevar.graph.trees import PyTree
+from statevar.interop import flax_base
+from statevar.interop.flax_base import FlaxWrapper
 from statevar.interop.nested import lent
 from statevar.interop.nnx_variables import axis_names, first_value
+from statevar.pickles import pickled_as, public
 
 #: Linen has no mode, only conventions: these names, and the value that each has in training.
 _FLAGS = {"train": True, "training": True, "deterministic": False, "use_running_average": False}
 
 
+@public
 def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = None) -> Any:
     """A Linen module and its variables as an `sv.Module`, with the module's methods.
 
@@ -45,6 +53,13 @@ def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = N
 
     Raises:
         StateError: If some state cannot be carried over. The message has its path.
+
+    Examples:
+        >>> from flax import linen
+        >>> dense, x = linen.Dense(3), jnp.ones(2)
+        >>> layer = sv.from_linen(dense, dense.init(jax.random.key(0), x))
+        >>> list(sv.variables(layer)), layer(x).shape
+        (['params.bias', 'params.kernel'], (3,))
     """
     if not isinstance(module, nn.Module) or module.scope is not None:
         raise TypeError(
@@ -61,7 +76,8 @@ def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = N
     return LinenModule(module, variables, rngs)
 
 
-class LinenModule(Module):
+@pickled_as("linen module")
+class LinenModule(FlaxWrapper):
     """Runs `module.apply` on the values of its variables, and assigns those that changed."""
 
     #: What `train` or `eval` last asked for. Until then, the module's fields stay as they are.
@@ -123,7 +139,7 @@ class LinenModule(Module):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call("__call__", args, kwargs)
 
-    def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call(self, name: str, args: Args, kwargs: Kwargs) -> Any:
         signature = inspect.signature(getattr(type(self.module), name))
         given = signature.bind_partial(None, *args, **kwargs).arguments
         for flag, in_training in _FLAGS.items():
@@ -133,11 +149,12 @@ class LinenModule(Module):
                 kwargs = {**kwargs, flag: in_training == self.training}
         return self.apply(lambda module, a, k: getattr(module, name)(*a, **k), args, kwargs)
 
-    def apply(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def apply(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """`function(module, *args, **kwargs)` with the module bound, as `apply(method=...)`."""
         module = self._configured()
         trees = {name: getattr(self, name) for name in self._collections}
-        given = jax.tree.map_with_path(_boxed_value, trees, is_leaf=_is_variable)
+        given = jax.tree.map_with_path(_boxed_value, trees, is_leaf=is_variable)
+        # Each stream offers a fresh key, but advances only if Linen draws from it.
         splits = {name: jax.random.split(stream.value) for name, stream in self.rngs.items()}
         drawn: set[str] = set()
 
@@ -153,9 +170,15 @@ class LinenModule(Module):
                 mutable=[name for name in trees if name != "params"],
                 method=method,
             )
-        writes: dict[Variable, Any] = {self.rngs[n]: splits[n][0] for n in splits if n in drawn}
-        new = {n: _absorbed(tree, trees[n], given[n], n, writes) for n, tree in changed.items()}
-        grown = {name: tree for name, tree in new.items() if tree is not trees[name]}
+        writes: dict[Variable, Any] = {}
+        for name, (kept, _) in splits.items():
+            if name in drawn:
+                writes[self.rngs[name]] = kept
+        grown = {}
+        for name, values in changed.items():
+            tree = _absorbed(values, trees[name], given[name], name, writes)
+            if tree is not trees[name]:
+                grown[name] = tree
         if grown and not may_change(self):
             raise changed_in_trace(f"which variables the collection {next(iter(grown))!r} has")
         access.write_all([variable._cell for variable in writes], writes.values())
@@ -164,29 +187,35 @@ class LinenModule(Module):
         return result
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        observer = inner_calls.observer.get()
+        observer = flax_base.observer.get()
         if observer is None:
             return contextlib.nullcontext()
 
-        def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        def intercept(call: Function, args: Args, kwargs: Kwargs, context: Any) -> object:
             inner = context.module
             if context.method_name != "__call__" or inner.scope is None or not inner.path:
                 return call(*args, **kwargs)
-            target = {
-                name: functools.reduce(lambda t, k: t.get(k, {}), inner.path, getattr(self, name))
-                for name in self._collections
-            }
-            layer = inner_calls.InnerLayer(self, ".".join(inner.path), type(inner).__name__, target)
+            target = {name: getattr(self, name) for name in self._collections}
+            for step in inner.path:
+                target = {name: tree.get(step, {}) for name, tree in target.items()}
+            layer = flax_base.InnerLayer(self, ".".join(inner.path), type(inner).__name__, target)
             return observer(layer, call, args, kwargs)
 
         return nn.intercept_methods(intercept)
+
+    def _scopes(self) -> dict[int, str]:
+        scopes = {}
+        for name in self._collections:
+            for path, variable in Graph(getattr(self, name)).variables.items():
+                scopes[id(variable)] = path.rpartition(".")[0]
+        return scopes
 
     def __repr__(self) -> str:
         return f"LinenModule({type(self.module).__name__}, collections={self._collections})"
 
 
 @functools.cache
-def _forwarder(name: str) -> Callable[..., Any]:
+def _forwarder(name: str) -> Function:
     """One function for each name, so that the bound methods compare equal and share traces."""
 
     def method(self: LinenModule, /, *args: Any, **kwargs: Any) -> Any:
@@ -196,12 +225,9 @@ def _forwarder(name: str) -> Callable[..., Any]:
     return method
 
 
-def _is_variable(value: Any) -> bool:
-    return isinstance(value, Variable)
-
-
-def _boxed_value(keys: Any, variable: Any) -> Any:
-    if not _is_variable(variable):
+def _boxed_value(keys: Any, variable: Any) -> PyTree:
+    """The value in the box, such as `nn.Partitioned`, that it came in."""
+    if not is_variable(variable):
         path = jax.tree_util.keystr(keys, simple=True, separator=".")
         raise StateError(
             f"The variable {path!r} was replaced by {type(variable).__name__}, which is neither "
@@ -213,13 +239,15 @@ def _boxed_value(keys: Any, variable: Any) -> Any:
     return variable.value if box is None else box.replace_boxed(variable.value)
 
 
-def _unboxed(value: Any) -> Any:
+def _unboxed(value: PyTree) -> PyTree:
     if isinstance(value, nn.Partitioned):
         return value.value  # `unbox` would add a sharding constraint
     return value.unbox() if isinstance(value, meta.AxisMetadata) else value
 
 
-def _absorbed(new: Any, old: Any, given: Any, path: str, writes: dict[Variable, Any]) -> Any:
+def _absorbed(
+    new: PyTree, old: PyTree, given: PyTree, path: str, writes: dict[Variable, Any]
+) -> PyTree:
     """The variables for Linen's tree `new`: `old` itself, unless some were added or removed.
 
     `given` has the values that `old` went in with. Those that differ now are added to `writes`.
@@ -232,9 +260,9 @@ def _absorbed(new: Any, old: Any, given: Any, path: str, writes: dict[Variable, 
         }
         is_same = tree.keys() == olds.keys() and all(tree[key] is olds[key] for key in tree)
         return old if is_same and olds is old else tree
-    if _is_variable(new):
+    if is_variable(new):
         return new
-    if _is_variable(old) and not isinstance(new, tuple | list):
+    if is_variable(old) and not isinstance(new, tuple | list):
         if _unboxed(new) is not _unboxed(given):
             writes[old] = _unboxed(new)
         return old

@@ -1,122 +1,111 @@
-"""Walking the plain containers and closures in which Flax's objects keep their parts."""
+"""The plain containers and closures in which Flax's objects keep their parts."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import copy
 import dataclasses
-import functools
-import inspect
 import types
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 
 from statevar.core.attributes import attributes
+from statevar.graph import trees
+from statevar.graph.callables import held_by
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import contents
+
+Convert = Callable[[Any], Any]
 
 
-def is_container(value: Any) -> bool:
+def is_plain(value: object) -> bool:
+    """Whether this is one of Python's own containers. Flax's objects are pytrees too."""
     if isinstance(value, tuple):
         return type(value) is tuple or hasattr(value, "_fields")
-    return type(value) in (list, dict, collections.OrderedDict, collections.defaultdict)
+    return type(value) is list or type(value) in trees.DICTS
 
 
-def items_of(container: Any) -> Any:
-    return container.items() if isinstance(container, dict) else enumerate(container)
+def _is_leaf(value: object) -> bool:
+    return not is_plain(value)
 
 
-def rebuilt(container: Any, convert: Callable[[Any, Any], Any]) -> Any:
-    """Unlike `jax.tree.map`, this keeps the order of a dict."""
-    items = {key: convert(key, item) for key, item in items_of(container)}
-    if isinstance(container, dict):
-        twin = copy.copy(container)
-        twin.update(items)
-        return twin
-    return getattr(container, "_make", type(container))(items.values())
+def map_leaves(convert: Convert, value: PyTree) -> PyTree:
+    return trees.map_leaves(convert, value, _is_leaf)
 
 
-def map_leaves(value: Any, convert: Callable[[Any], Any]) -> Any:
-    if is_container(value):
-        return rebuilt(value, lambda _, item: map_leaves(item, convert))
-    return convert(value)
+def leaves_of(value: PyTree) -> list[Any]:
+    return trees.leaves(value, _is_leaf)
+
+
+def rebuilt(container: PyTree, convert: Callable[[Any, Any], Any]) -> PyTree:
+    """A plain container of the same kind, with `convert(key, item)` for each item."""
+    return trees.with_children(container, [convert(*pair) for pair in contents(container)])
+
+
+class _Loan(NamedTuple):
+    original: Any
+    lent: Any
+    #: What the lent container held before the call.
+    before: list[tuple[object, object]]
 
 
 @contextlib.contextmanager
 def lent(
-    arguments: Any, convert: Callable[[Any], Any], back: Callable[[Any], Any] = lambda leaf: leaf
-) -> Iterator[Any]:
+    arguments: PyTree, convert: Convert, back: Convert = lambda leaf: leaf
+) -> Iterator[PyTree]:
     """`arguments` with its leaves converted, for a call that may change its lists and dicts.
 
     Those changes reach the originals, and the leaves that the call added pass through `back`.
     """
-    originals: dict[int, Any] = {}
-    copies: list[tuple[Any, Any, list[Any]]] = []
+    originals: dict[int, object] = {}
+    loans: list[_Loan] = []
 
-    def lend(value: Any) -> Any:
-        if not is_container(value):
-            twin = convert(value)
+    def lend(value: PyTree) -> PyTree:
+        if is_plain(value):
+            twin = _rebuilt_if_needed(value, lend)
+            loans.append(_Loan(value, twin, list(contents(twin))))
         else:
-            twin = rebuilt(value, lambda _, item: lend(item))
-            twin = value if _holds(twin, items_of(value)) else twin
-            copies.append((value, twin, list(items_of(twin))))
+            twin = convert(value)
         originals[id(twin)] = value
         return twin
 
-    def returned(item: Any) -> Any:
+    def returned(item: PyTree) -> PyTree:
         if id(item) in originals:
             return originals[id(item)]
-        if not is_container(item):
-            return back(item)
-        twin = rebuilt(item, lambda _, inner: returned(inner))
-        return item if _holds(twin, items_of(item)) else twin
+        return _rebuilt_if_needed(item, returned) if is_plain(item) else back(item)
 
     yield lend(arguments)
-    for value, twin, before in copies:
+    for original, twin, before in loans:
         if not _holds(twin, before):
             changed = rebuilt(twin, lambda _, item: returned(item))
-            value.clear()
-            (value.update if isinstance(value, dict) else value.extend)(changed)
+            original.clear()
+            (original.update if isinstance(original, dict) else original.extend)(changed)
 
 
-def _holds(container: Any, items: Any) -> bool:
-    return [(k, id(v)) for k, v in items_of(container)] == [(k, id(v)) for k, v in items]
+def _rebuilt_if_needed(container: PyTree, convert: Convert) -> PyTree:
+    twin = rebuilt(container, lambda _, item: convert(item))
+    return container if _holds(twin, contents(container)) else twin
 
 
-def leaves_of(value: Any) -> list[Any]:
-    if not is_container(value):
-        return [value]
-    return [leaf for _, item in items_of(value) for leaf in leaves_of(item)]
+def _holds(container: PyTree, items: Iterable[tuple[object, object]]) -> bool:
+    """Whether `container` has these very objects under these keys."""
+    held = [(key, id(item)) for key, item in contents(container)]
+    return held == [(key, id(item)) for key, item in items]
 
 
-def held_objects(value: Any, kinds: tuple[type, ...]) -> Iterator[Any]:
-    """The instances of `kinds` that `value` holds, through pytrees, records and closures."""
+def holds_any(value: object, kinds: tuple[type, ...]) -> bool:
+    """Whether `value` holds an instance of `kinds`, through pytrees, records and closures."""
     pending, seen = [value], {}
     while pending:
         for leaf in jax.tree.leaves(pending.pop(), is_leaf=lambda x: isinstance(x, kinds)):
             if isinstance(leaf, kinds):
-                yield leaf
-            elif (callable(leaf) or _is_record(leaf)) and id(leaf) not in seen:
+                return True
+            if id(leaf) not in seen:
                 seen[id(leaf)] = leaf
-                pending += _captured(leaf)
+                pending += attributes(leaf).values() if _is_record(leaf) else held_by(leaf)
+    return False
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     return isinstance(value, types.SimpleNamespace) or dataclasses.is_dataclass(type(value))
-
-
-def _captured(function: Any) -> Iterator[Any]:
-    if isinstance(function, functools.partial):
-        yield from (function.func, function.args, function.keywords)
-    elif isinstance(function, types.MethodType):
-        yield function.__self__
-    elif isinstance(function, types.FunctionType):
-        yield function.__defaults__
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # the cell is empty
-                yield cell.cell_contents
-    elif _is_record(function):
-        yield list(attributes(function).values())
-    else:
-        yield inspect.getattr_static(function, "__wrapped__", None)

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from flax import nnx
 
+from statevar.core.arraylike import unwrap
 from statevar.core.attributes import attributes, set_attributes
 from statevar.core.convert import Placeholder
+from statevar.core.settings_key import identity_key
 from statevar.core.variable import Variable
+from statevar.engine.selection import is_variable
 from statevar.errors import StateError
 from statevar.graph.filters import variables
-from statevar.graph.module import MISSING, Module
+from statevar.graph.module import Module
 from statevar.graph.paths import Graph, join
 from statevar.interop.nnx_mirror import Bridge, Mirror, StandIn
 from statevar.interop.nnx_variables import exported, raw_value
-from statevar.transforms.snapshots import snapshot
+from statevar.pickles import pickled_as, public
 
 
+@public
 def from_nnx(module: Any) -> Any:
     """A copy of an NNX module as an `sv.Module`, with the same attributes, methods and paths.
 
@@ -33,6 +38,12 @@ def from_nnx(module: Any) -> Any:
 
     Raises:
         StateError: If some state cannot be carried over. The message has its path.
+
+    Examples:
+        >>> from flax import nnx
+        >>> layer = sv.from_nnx(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        >>> list(sv.variables(layer)), layer(jnp.ones(2)).shape
+        (['bias', 'kernel'], (3,))
     """
     leaves = jax.tree.leaves(module, is_leaf=lambda x: isinstance(x, nnx.Pytree))
     if not leaves or not all(isinstance(leaf, nnx.Pytree) for leaf in leaves):
@@ -43,11 +54,19 @@ def from_nnx(module: Any) -> Any:
     return Bridge().to_statevar(module, "")
 
 
+@public
 def to_nnx(module: Module) -> Any:
     """A copy of a module as an `nnx.Module`, with the same methods, and state at the same paths.
 
     Each `TrainVar` becomes an `nnx.Param`. What `from_nnx` made comes back as its own class.
     To bring the values back: `sv.variables(module).assign(sv.variables(sv.from_nnx(copy)))`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = sv.Module()
+        >>> model.w = sv.TrainVar(1.0)
+        >>> list(nnx.state(sv.to_nnx(model), nnx.Param))
+        ['w']
     """
     if not isinstance(module, Module):
         raise TypeError(f"sv.to_nnx needs an sv.Module, but got {type(module).__name__}.")
@@ -56,10 +75,12 @@ def to_nnx(module: Module) -> Any:
     return Exported(module)
 
 
+@pickled_as("nnx branch")
 class _Branch(nnx.Module):
     """One step of a path."""
 
 
+@pickled_as("nnx export")
 class Exported(StandIn):
     """Holds the state of an `sv.Module`, and runs its methods on a fresh copy of it."""
 
@@ -72,6 +93,7 @@ class Exported(StandIn):
         self._template = _with_values(module, [Placeholder(like) for like in types])
 
     def _place(self, path: str, variable: Variable) -> tuple[str, ...]:
+        """Put the variable's NNX twin at `path`, and give the attribute names that lead there."""
         holder, keys, parts = self, [], path.split(".")
         # A variable may hold others, but an NNX variable cannot, so their names keep the dots.
         while len(parts) > 1 and isinstance(
@@ -95,7 +117,9 @@ class Exported(StandIn):
 
     def _refuse_additions(self) -> None:
         """The methods run on the template, so they would never see an attribute set here."""
-        known = {keys[: i + 1] for keys in self._places for i in range(len(keys))}
+        known: set[tuple[str, ...]] = set()
+        for keys in self._places:
+            known.update(keys[: i + 1] for i in range(len(keys)))
         for branch in {(), *(keys[:-1] for keys in known)}:
             for name in vars(self._holder((*branch, ""))):
                 keys = (*branch, name)
@@ -112,16 +136,17 @@ class Exported(StandIn):
 
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         module = self._as_module()
-        found, settings = variables(module), _settings(module)
+        held: list[object] = []
+        found, settings = variables(module), _settings(module, held)
         # The stack refuses other variables, such as the original's reached through a closure.
         with found:
             before = found.list_data()
             result = getattr(module, name)(*args, **kwargs)
-            result = jax.tree.map(_value_of, result, is_leaf=lambda x: isinstance(x, Variable))
+            result = jax.tree.map(unwrap, result, is_leaf=is_variable)
             after = found.list_data()
-        now = _settings(module)
+        now = _settings(module, held)
         for path in settings | now:
-            if settings.get(path, (MISSING,))[0] != now.get(path, (MISSING,))[0]:
+            if settings.get(path) != now.get(path):
                 raise StateError(
                     f"{name} changed the attribute {path!r}, which sv.to_nnx cannot carry over. "
                     "Make the change before converting, or keep the value in an sv.Variable."
@@ -148,27 +173,22 @@ class Exported(StandIn):
         )
 
 
-def _value_of(leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, Variable) else leaf
-
-
-def _settings(module: Module) -> dict[str, tuple[Any, Any]]:
-    """By path, a snapshot of each attribute, and the objects whose ids are in that."""
+def _settings(module: Module, held: list[object]) -> dict[str, Hashable]:
+    """By path, the key of each attribute. `held` keeps alive what those name by id."""
     found = {}
     for path, below in Graph(module).modules.items():
         for name, value in attributes(below).items():
-            held: list[Any] = []
-            found[join(path, name)] = snapshot(value, held), held
+            found[join(path, name)] = identity_key(value, held)
     return found
 
 
 def _with_values(module: Module, values: list[Any]) -> Any:
     """A deep copy with these values, in the order of `variables`. It reads none of the old ones."""
     originals = list(variables(module).values())
-    memo = {
-        id(v): type(v)._from_parts(value, v._layout._replace(sharding=None), v._ready, v._cell.site)
-        for v, value in zip(originals, values, strict=True)
-    }
+    memo: dict[int, Any] = {}
+    for variable, value in zip(originals, values, strict=True):
+        layout, site = variable._layout._replace(sharding=None), variable._cell.site
+        memo[id(variable)] = type(variable)._from_parts(value, layout, variable._ready, site)
     for variable in originals:
         set_attributes(memo[id(variable)], copy.deepcopy(attributes(variable), memo))
     return copy.deepcopy(module, memo)

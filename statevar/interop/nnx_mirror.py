@@ -10,8 +10,8 @@ import collections
 import functools
 import inspect
 import types
-from collections.abc import Callable, ItemsView, Iterator, ValuesView
-from typing import Any, ClassVar, Self
+from collections.abc import ItemsView, Iterator, ValuesView
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,26 +20,29 @@ from flax import nnx
 
 from statevar import _jax
 from statevar.core import access
-from statevar.core.attributes import attributes
-from statevar.core.convert import is_key
+from statevar.core.attributes import MISSING, attributes
+from statevar.core.dtypes import plain_numbers
+from statevar.core.settings_key import is_same_setting
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.core.watch import changed_in_trace, may_change
 from statevar.errors import StateError
-from statevar.graph.module import MISSING, Module, attribute, fill_module
+from statevar.graph.callables import Function
+from statevar.graph.module import Module, attribute, fill_module
 from statevar.graph.paths import Graph, join
-from statevar.interop import inner_calls
+from statevar.graph.walk import contents
+from statevar.interop import flax_base
+from statevar.interop.flax_base import FlaxWrapper
 from statevar.interop.nested import (
-    held_objects,
-    is_container,
-    items_of,
+    holds_any,
+    is_plain,
     leaves_of,
     lent,
     map_leaves,
     rebuilt,
 )
 from statevar.interop.nnx_variables import description, exported, imported, is_array, raw_value
-from statevar.transforms.snapshots import snapshot
+from statevar.pickles import reduction
 
 #: What NNX's `eval()` sets to True, and its `train()` to False.
 _EVAL_FLAGS = ("deterministic", "use_running_average")
@@ -61,7 +64,7 @@ class StandIn(nnx.Module):
         raise NotImplementedError
 
 
-class Mirror(Module):
+class Mirror(FlaxWrapper):
     """An NNX object as a module. Each NNX class has a subclass with its name and its methods."""
 
     nnx_type: ClassVar[Any]
@@ -118,11 +121,11 @@ class Mirror(Module):
         return self.train(False, **attributes)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self.nnx_type,), self.__getstate__()
+        return *reduction("nnx mirror", self.nnx_type), self.__getstate__()
 
 
 def _blank(nnx_type: type) -> Any:
-    """Users' pickles name this function, so it keeps its place and its signature."""
+    """Version 1 pickles name this function, so it stays here as it is."""
     cls = _mirror_class(nnx_type)
     return cls.__new__(cls)
 
@@ -174,7 +177,7 @@ def _forwarded_property(name: str, original: Any) -> property:
     return property(get, put, doc=original.__doc__)
 
 
-def run(mirror: Mirror, function: Callable[..., Any], *args: Any) -> Any:
+def run(mirror: Mirror, function: Function, *args: Any) -> Any:
     """`function(node, *args)` on the NNX object that `mirror` stands for."""
     bridge = Bridge(caller=mirror)
     node = bridge.to_nnx(mirror)
@@ -183,8 +186,33 @@ def run(mirror: Mirror, function: Callable[..., Any], *args: Any) -> Any:
         is_iterator = isinstance(result, Iterator)
         result = list(result) if is_iterator else result
         bridge.copy_back(result)
-    result = map_leaves(result, bridge.result)
+    result = map_leaves(bridge.result, result)
     return iter(result) if is_iterator else result
+
+
+class _Layer(NamedTuple):
+    """An NNX object that was made for a call."""
+
+    mirror: Mirror
+    node: Any
+    #: Its attributes before the call, with containers copied.
+    before: dict[str, Any]
+
+
+class _Lent(NamedTuple):
+    """An NNX variable, or a bare array, that was made for a call, and how it was before that."""
+
+    variable: Variable
+    node: Any
+    value: jax.Array
+    description: object
+
+
+class _Change(NamedTuple):
+    mirror: Mirror
+    name: str
+    #: The attribute's new value, or `MISSING` if it was deleted.
+    value: object
 
 
 class Bridge:
@@ -192,32 +220,36 @@ class Bridge:
 
     def __init__(self, caller: Mirror | None = None) -> None:
         self._caller = caller
+        #: By the id of a mirror or variable, its NNX object.
         self._nodes: dict[int, Any] = {}
         #: By the id of an NNX object: the object, which keeps the id taken, and its counterpart.
         self._ours: dict[int, tuple[Any, Any]] = {}
-        self._layers: list[tuple[Mirror, Any, dict[str, Any]]] = []
-        self._variables: list[tuple[Variable, Any, Any, Any]] = []
+        self._layers: list[_Layer] = []
+        self._variables: list[_Lent] = []
+        #: In how many places each mirror or variable was met.
         self._uses: collections.Counter[int] = collections.Counter()
+        #: The ids of the NNX objects that are still held after the call.
         self._in_use: set[int] = set()
         self._writes: dict[Variable, Any] = {}
 
-    def argument(self, value: Any) -> Any:
+    def argument(self, value: Any) -> object:
+        """What Flax's method gets for `value`. It can use our own variables only as arrays."""
         is_foreign = isinstance(value, Variable) and not hasattr(value, "nnx_type")
         return value.value if is_foreign else self._leaf_to_nnx(value)
 
     def result(self, value: Any) -> Any:
         """The NNX objects of a call must not outlive it: what is done to them would be lost."""
         if isinstance(value, ItemsView | ValuesView):
-            return map_leaves(list(value), self.result)
+            return map_leaves(self.result, list(value))
         if not _is_node(value):
-            if isinstance(value, nnx.State) or next(held_objects(value, _STATE), None) is None:
+            if isinstance(value, nnx.State) or not holds_any(value, _STATE):
                 return value
             if jax.tree_util.is_tree_node(type(value)):
                 return jax.tree.map(self.result, value, is_leaf=_is_node)
         return self.to_statevar(value, f"the result of {type(self._caller).__name__}'s method")
 
     def to_nnx(self, value: Any) -> Any:
-        return map_leaves(value, self._leaf_to_nnx)
+        return map_leaves(self._leaf_to_nnx, value)
 
     def _leaf_to_nnx(self, value: Any) -> Any:
         if isinstance(value, types.MethodType) and isinstance(value.__self__, Mirror):
@@ -232,26 +264,26 @@ class Bridge:
         node = self._nodes[id(value)] = exported(value)
         if isinstance(node, nnx.Variable):  # equal arrays may be one object without being tied
             self._ours[id(node)] = node, value
-        self._variables.append((value, node, raw_value(node), description(node)))
+        self._variables.append(_Lent(value, node, raw_value(node), description(node)))
         return node
 
     def _make_node(self, mirror: Mirror) -> Any:
         cls = mirror.nnx_type
         is_inner = self._caller is not None and mirror is not self._caller
-        observed = is_inner and inner_calls.observer.get() and "__call__" in vars(type(mirror))
-        observed = observed and issubclass(cls, nnx.Module)
+        is_layer = issubclass(cls, nnx.Module) and "__call__" in vars(type(mirror))
+        observed = is_inner and is_layer and flax_base.observer.get() is not None
         node = self._nodes[id(mirror)] = object.__new__(_observed_class(cls) if observed else cls)
         self._ours[id(node)] = node, mirror
-        vars(node).update(vars(nnx.Module()))
+        vars(node).update(vars(nnx.Module()))  # NNX's bookkeeping, as no constructor runs
         if observed:
             vars(node)[_OBSERVED_AS] = mirror
         names, data = mirror._nnx_names, mirror._nnx_data
         for name in (name for name in attributes(mirror) if name in names):
             value = self.to_nnx(getattr(mirror, name))
             if name in data or any(map(nnx.is_data, leaves_of(value))):
-                nnx.Pytree.__setattr__(node, name, nnx.data(None))
+                nnx.Pytree.__setattr__(node, name, nnx.data(None))  # only to mark it as data
             vars(node)[name] = value
-        self._layers.append((mirror, node, map_leaves(_fields(node), lambda leaf: leaf)))
+        self._layers.append(_Layer(mirror, node, map_leaves(lambda leaf: leaf, _fields(node))))
         return node
 
     def copy_back(self, result: Any) -> None:
@@ -272,27 +304,29 @@ class Bridge:
                 )
             if raw_value(node) is not value:
                 self._writes[variable] = raw_value(node)
-        changes = [change for layer in self._layers for change in self._changes(*layer)]
+        changes: list[_Change] = []
+        for layer in self._layers:
+            changes += self._changes(*layer)
         for mirror, name, _ in changes:
             if not may_change(mirror):
                 raise changed_in_trace(f"{type(mirror).__name__}.{name}")
         access.write_all([variable._cell for variable in self._writes], self._writes.values())
-        for mirror, name, value in changes:
-            if isinstance(attribute(mirror, name), Variable) or value is MISSING:
+        for mirror, name, new in changes:
+            if isinstance(attribute(mirror, name), Variable) or new is MISSING:
                 delattr(mirror, name)
-            if value is not MISSING:
-                Module.__setattr__(mirror, name, value)
+            if new is not MISSING:
+                Module.__setattr__(mirror, name, new)
                 mirror._nnx_names |= {name}
 
-    def _changes(self, mirror: Mirror, node: Any, before: dict[str, Any]) -> Iterator[Any]:
+    def _changes(self, mirror: Mirror, node: Any, before: dict[str, Any]) -> Iterator[_Change]:
         after = _fields(node)
-        yield from ((mirror, name, MISSING) for name in before if name not in after)
+        yield from (_Change(mirror, name, MISSING) for name in before if name not in after)
         for name, value in after.items():
-            if not _same(value, before.get(name, MISSING)):
+            if not is_same_setting(value, before.get(name, MISSING)):
                 old = attribute(mirror, name) if name in before else MISSING
                 new = self.to_statevar(value, f"{type(mirror).__name__}.{name}", old)
-                if not _same(new, old):
-                    yield mirror, name, new
+                if not is_same_setting(new, old):
+                    yield _Change(mirror, name, new)
 
     def to_statevar(self, value: Any, path: str, old: Any = MISSING) -> Any:
         """`old` is what stood in this place. Its variables take the new values where they fit."""
@@ -306,13 +340,13 @@ class Bridge:
             return self._mirror(value, path)
         if isinstance(value, types.MethodType) and isinstance(value.__self__, nnx.Pytree):
             return getattr(self.to_statevar(value.__self__, path), value.__name__)
-        if is_container(value):
-            olds = dict(items_of(old)) if is_container(old) else {}
+        if is_plain(value):
+            olds = dict(contents(old)) if is_plain(old) else {}
             return rebuilt(
                 value, lambda k, item: self.to_statevar(item, join(path, str(k)), olds.get(k))
             )
         # State that no path reaches would be neither trained nor saved.
-        for _ in held_objects(value, _STATE):
+        if holds_any(value, _STATE):
             raise StateError(
                 f"Cannot carry over {path!r}: it is a {type(value).__name__} that holds NNX state "
                 "out of reach. Use a method in place of a closure, and nnx.List, nnx.Dict or a "
@@ -335,7 +369,7 @@ class Bridge:
 
     def _is_free(self, variable: Variable, node: Any) -> bool:
         """Whether nothing but the attribute that Flax rebound would see a new value."""
-        owners = [ref for ref, _ in variable._cell.links if ref() is not None]
+        owners = [ref for ref, _ in variable._cell.owners if ref() is not None]
         has_moved = isinstance(node, nnx.Variable) and id(node) in self._in_use
         return self._uses[id(variable)] == 1 and len(owners) <= 1 and not has_moved
 
@@ -373,9 +407,11 @@ class Bridge:
 
 @functools.cache
 def _observed_class(cls: Any) -> Any:
+    """A subclass whose calls go through the observer. Python finds `__call__` on the class."""
+
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        mirror, observer = vars(self)[_OBSERVED_AS], inner_calls.observer.get()
-        layer = inner_calls.InnerLayer(mirror, "", cls.__name__, mirror)
+        mirror, observer = vars(self)[_OBSERVED_AS], flax_base.observer.get()
+        layer = flax_base.InnerLayer(mirror, "", cls.__name__, mirror)
         call = cls.__call__.__get__(self)
         return observer(layer, call, args, kwargs) if observer else call(*args, **kwargs)
 
@@ -385,22 +421,21 @@ def _observed_class(cls: Any) -> Any:
     return type(cls)(cls.__name__, (cls,), members, pytree=is_pytree)
 
 
-def _has_changed(variable: Variable, before: Any) -> bool:
+def _has_changed(variable: Variable, before: jax.Array) -> bool:
     if isinstance(variable, VariableView) or (now := variable.value) is before:
         return False
     if isinstance(now, _jax.Tracer) or isinstance(before, _jax.Tracer):
         return True
     # What a compiled step keeps in a form of its own may be a new array at each read.
     with _jax.outside_traces():
-        new, old = (jax.random.key_data(a) if is_key(a.dtype) else a for a in (now, before))
-        return not jnp.array_equal(new, old, equal_nan=True)
+        return not jnp.array_equal(plain_numbers(now), plain_numbers(before), equal_nan=True)
 
 
-def _is_node(value: Any) -> bool:
+def _is_node(value: object) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def _fields(node: Any) -> dict[str, Any]:
+def _fields(node: object) -> dict[str, Any]:
     return {name: value for name, value in vars(node).items() if name not in _BOOKKEEPING}
 
 
@@ -414,12 +449,9 @@ def _reachable(pending: list[Any]) -> set[int]:
     return found
 
 
-def _data_names(node: Any) -> frozenset[str]:
+def _data_names(node: object) -> frozenset[str]:
+    """The attributes that NNX treats as data, and not as static settings."""
     if not jax.tree_util.is_tree_node(type(node)):
         return frozenset()
     children, _ = jax.tree_util.flatten_one_level_with_keys(node)
     return frozenset(jax.tree_util.keystr((key,), simple=True) for key, _ in children)
-
-
-def _same(a: Any, b: Any) -> bool:
-    return a is b or snapshot(a, []) == snapshot(b, [])

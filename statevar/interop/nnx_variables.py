@@ -9,7 +9,8 @@ import numpy as np
 from flax import nnx
 
 from statevar.core.attributes import StaticAttributes
-from statevar.core.convert import is_key, is_numeric
+from statevar.core.convert import is_numeric
+from statevar.core.dtypes import is_key
 from statevar.core.random import RandomState
 from statevar.core.variable import TrainVar, Variable
 from statevar.errors import StateError
@@ -17,7 +18,7 @@ from statevar.errors import StateError
 _NAMES = "out_sharding"
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
@@ -90,7 +91,7 @@ def raw_value(source: Any) -> Any:
     return source.get_raw_value() if isinstance(source, nnx.Variable) else source
 
 
-def description(source: Any) -> tuple[Any, StaticAttributes]:
+def description(source: object) -> tuple[type | None, StaticAttributes]:
     """Equal for two NNX variables, or two arrays, that differ at most in their values."""
     if isinstance(source, nnx.Variable):
         return type(source), StaticAttributes(source.get_metadata())

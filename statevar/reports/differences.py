@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from statevar.checkpoints.formats.sources import Entry, Source
 from statevar.graph.paths import natural_order
 from statevar.reports.measures import measure_change
+from statevar.reports.render.tables import Report, Table, size_text
 from statevar.reports.statistics import describe_entry
-from statevar.reports.tables import Report, Table, size_text
-from statevar.storage.sources import Entry, Source
 
 _AMOUNTS = ("differing", "max_abs", "mean_abs", "relative")
 
@@ -28,11 +28,11 @@ class Differences(Report):
         return ", ".join(f"{len(found):,} {what}" for what, found in vars(self).items())
 
     def table(self) -> Table:
-        rows = [
-            dict.fromkeys(_AMOUNTS) | row | {"change": change}
-            for change in ("added", "removed", "changed")
-            for row in getattr(self, change)
-        ]
+        rows = []
+        for change in ("added", "removed", "changed"):
+            rows += [
+                dict.fromkeys(_AMOUNTS) | row | {"change": change} for row in getattr(self, change)
+            ]
         for row in rows:
             for name in ("kind", "size", "dtype"):
                 if row[name] and row.get(f"old_{name}") not in (None, row[name]):

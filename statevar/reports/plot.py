@@ -10,12 +10,15 @@ from typing import Any
 import graphviz
 
 from statevar import _jax
-from statevar.reports.captions import caption
-from statevar.reports.dataflow import Dataflow, Node
-from statevar.reports.layers import Layer, Structure
-from statevar.reports.operations import Call
-from statevar.reports.tables import printable, size_text
-from statevar.reports.tracing import inspect_model
+from statevar.core.variable import Variable
+from statevar.graph.paths import Target
+from statevar.pickles import pickled_as, public
+from statevar.reports.dataflow.captions import caption
+from statevar.reports.dataflow.graph import Dataflow, Node
+from statevar.reports.dataflow.layers import Layer, Structure
+from statevar.reports.dataflow.operations import Call
+from statevar.reports.dataflow.tracing import inspect_model
+from statevar.reports.render.tables import printable, size_text
 
 _COLOURS = {
     "input": "#8dd3c7",
@@ -40,6 +43,7 @@ _CLUSTER_COLOURS = ("#f6f7f9", "#eaedf2")
 _FONT = "Helvetica"
 
 
+@pickled_as("plot")
 class _Digraph(graphviz.Digraph):  # type: ignore[misc]
     """Says how to install Graphviz, when it is needed and missing."""
 
@@ -65,8 +69,9 @@ def _installation_explained() -> Iterator[None]:
         raise
 
 
+@public
 def plot_network(
-    model: Any,
+    model: Target,
     *inputs: Any,
     title: str = "plot",
     save_format: str = "pdf",
@@ -88,6 +93,13 @@ def plot_network(
         depth: Layers nested deeper than this are drawn as part of the one around them.
         method: As in `summary`.
         kwargs: As in `summary`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> layer = sv.from_nnx(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        >>> graph = sv.plot_network(layer, jnp.ones((5, 2)), title="linear")
+        >>> graph.save()
+        'linear.gv'
     """
     graph = _Digraph(
         name=graphviz.escape(printable(title)),
@@ -112,7 +124,7 @@ def _label(*lines: str) -> str:
     return graphviz.nohtml("\\n".join(escaped))
 
 
-def _type_text(aval: _jax.Aval) -> str:
+def _type_text(aval: _jax.Aval | Variable) -> str:
     return f"{size_text(aval.shape)} {aval.dtype}" if hasattr(aval, "shape") else str(aval)
 
 
@@ -129,13 +141,15 @@ class _Drawing:
         # Nodes are numbered, since names repeat and may hold what dot reads as a port.
         self._ids: dict[int, str] = collections.defaultdict(lambda: f"n{len(self._ids)}")
 
-    def _node(self, graph: graphviz.Digraph, key: Any, kind: str, *lines: str, **own: str) -> None:
+    def _node(
+        self, graph: graphviz.Digraph, key: object, kind: str, *lines: str, **own: str
+    ) -> None:
         shape = _SHAPES.get(kind, "box")
         attrs = {"label": _label(*lines), "shape": shape, "fillcolor": _COLOURS[kind]}
         attrs |= {"style": "filled", "height": "0.3", "margin": "0.12,0.05"}
         graph.node(self._ids[id(key)], _attributes=attrs | own | self._overrides)
 
-    def _edge(self, source: Any, target: Any, **attrs: str) -> None:
+    def _edge(self, source: object, target: object, **attrs: str) -> None:
         self._graph.edge(self._ids[id(source)], self._ids[id(target)], **attrs)
 
     def add_tree(self, structure: Structure, depth: int | None, hide_weights: bool) -> None:
@@ -177,7 +191,13 @@ class _Drawing:
                 label = _label(" " + _type_text(aval), " last step")
                 self._edge(source, node, label=label, style="dashed", constraint="false")
 
-    def _fill(self, graph: Any, home: Call | None, members: Any, flow: Dataflow) -> None:
+    def _fill(
+        self,
+        graph: graphviz.Digraph,
+        home: Call | None,
+        members: dict[Call | None, list[Any]],
+        flow: Dataflow,
+    ) -> None:
         outputs = [m for m in members[home] if isinstance(m, Node) and m.role == "output"]
         for member in members[home]:
             if isinstance(member, Call):

@@ -13,17 +13,20 @@ import jax
 import numpy as np
 
 from statevar import _jax
+from statevar.checkpoints.formats.sources import Entry, Source, open_source
+from statevar.checkpoints.stores.atomic import replace_file
 from statevar.core.cell import Layout
-from statevar.core.convert import Placeholder, is_key
+from statevar.core.convert import Placeholder
+from statevar.core.dtypes import KEY_IMPLS, is_key, key_type
 from statevar.core.random import RandomState
 from statevar.core.variable import Parameter, TrainVar, Variable, is_abstract
 from statevar.errors import StateError, TraceError
 from statevar.graph.filters import Filter, check_filters, matches, select
 from statevar.graph.paths import Graph, natural_order
-from statevar.reports import spreadsheets
+from statevar.pickles import pickled_as, public
 from statevar.reports.measures import MEASURES, measure
-from statevar.reports.tables import Report, Table, natural_bytes, size_text
-from statevar.storage.sources import Entry, Source, open_source
+from statevar.reports.render import spreadsheets
+from statevar.reports.render.tables import Report, Table, natural_bytes, size_text
 
 Column = Callable[[str, np.ndarray], Any]
 
@@ -32,6 +35,7 @@ DESCRIPTION = ("name", "kind", "size", "dtype", "rank", "count", "bytes", "bytes
 COLUMNS = (*DESCRIPTION, *MEASURES)
 
 
+@pickled_as("statistics")
 @dataclasses.dataclass(repr=False)
 class Statistics(Report):
     """What `stats` found. It prints as a table.
@@ -47,16 +51,17 @@ class Statistics(Report):
     def to_xlsx(self, path: str | os.PathLike[str], worksheet: str = "sheet") -> None:
         """Write a workbook with a frozen header, a filter and data bars."""
         data = spreadsheets.workbook_bytes(self.columns, self.rows, worksheet)
-        spreadsheets.write_whole(path, data)
+        replace_file(path, data)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write UTF-8 CSV. Text that a spreadsheet would run gets a leading apostrophe."""
-        spreadsheets.write_whole(path, spreadsheets.csv_bytes(self.columns, self.rows))
+        replace_file(path, spreadsheets.csv_bytes(self.columns, self.rows))
 
     def table(self) -> Table:
         return Table.of(self.columns, self.rows)
 
 
+@public
 def stats(
     target_or_path: Any,
     *filters: Filter,
@@ -71,6 +76,11 @@ def stats(
         *filters: As in `variables`.
         columns: A dict from a heading to `function(name, array)` adds columns. A list of standard
             headings and such functions gives those columns alone, after `name`.
+
+    Examples:
+        >>> w = sv.TrainVar(jnp.array([0.0, 2.0, 4.0]))
+        >>> sv.stats({"w": w}, columns=["mean", "max"]).rows
+        [{'name': 'w', 'mean': 2.0, 'max': 4.0}]
     """
     check_filters(filters)
     names, functions = _chosen_columns(columns)
@@ -193,10 +203,8 @@ def _stand_in(entry: Entry) -> Variable:
     """An abstract variable for predicates, of the nearest class that statevar itself defines."""
     known = (c for c in (TrainVar, Parameter, RandomState) if c.__name__ in entry.kinds)
     dtype = entry.data_dtype
-    if entry.is_key:
-        impls = ("threefry2x32", "rbg", "unsafe_rbg")
-        keys = (jax.eval_shape(functools.partial(jax.random.key, 0, impl=i)) for i in impls)
-        dtype = next((key.dtype for key in keys if str(key.dtype) == entry.dtype), dtype)
+    if entry.dtype in KEY_IMPLS:
+        dtype = key_type(KEY_IMPLS[entry.dtype]).dtype
     with jax.enable_x64(True):
         value = Placeholder(jax.ShapeDtypeStruct(entry.shape, dtype))
     value.reason = "a filter on a file sees only its path, class, shape and dtype"

@@ -10,11 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from statevar.core.variable import TrainVar, Variable
-from statevar.reports.dataflow import Dataflow, Node
-from statevar.reports.layers import Layer, Structure
-from statevar.reports.operations import Call
-from statevar.reports.tables import Report, Table, natural_bytes
-from statevar.reports.tracing import inspect_model
+from statevar.graph.paths import Target
+from statevar.pickles import pickled_as, public
+from statevar.reports.dataflow.graph import Dataflow, Node
+from statevar.reports.dataflow.layers import Layer, Structure
+from statevar.reports.dataflow.operations import Call
+from statevar.reports.dataflow.tracing import inspect_model
+from statevar.reports.render.tables import Report, Table, natural_bytes
 
 _HEADER = ("Layer (type)", "Output Shape", "Param #", "Previous Layer")
 _POSITIONS = (0.36, 0.58, 0.72, 1.0)
@@ -22,6 +24,7 @@ _POSITIONS = (0.36, 0.58, 0.72, 1.0)
 _MOST_SOURCES = 4
 
 
+@pickled_as("summary row")
 @dataclasses.dataclass
 class Row:
     """One call of a layer, or a layer that was not called.
@@ -53,6 +56,7 @@ class Row:
     depth: int = 0
 
 
+@pickled_as("summary")
 @dataclasses.dataclass(repr=False)
 class Summary(Report):
     """What `summary` found. It prints as a table. Tied variables count once."""
@@ -87,8 +91,9 @@ class Summary(Report):
         return Table(_HEADER, cells, (2,), footer)
 
 
+@public
 def summary(
-    model: Any,
+    model: Target,
     *inputs: Any,
     depth: int | None = None,
     method: str | None = None,
@@ -103,6 +108,13 @@ def summary(
         depth: Layers nested deeper than this are counted in the row of the one around them.
         method: The method to call, in place of `__call__`.
         kwargs: Keyword inputs.
+
+    Examples:
+        >>> from flax import nnx
+        >>> layer = sv.from_nnx(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        >>> found = sv.summary(layer, jnp.ones((5, 2)))
+        >>> found.total_params, found.rows[0].output_shape
+        (9, (5, 3))
     """
     structure, flow = inspect_model(model, inputs, kwargs, method, depth)
     rows, sources = _call_rows(flow) if flow else ({}, {})
@@ -112,7 +124,9 @@ def summary(
             rows[key] = Row(key.path, key.type, depth=key.depth)
     counted: dict[int, Variable] = {}
     for key, layers in holdings.items():
-        held = {id(v): v for layer in layers for v in layer.variables}
+        held: dict[int, Variable] = {}
+        for layer in layers:
+            held.update({id(variable): variable for variable in layer.variables})
         rows[key].shared_params = _count(v for i, v in held.items() if i in counted)
         rows[key].params = _count(held.values()) - rows[key].shared_params
         counted |= held
@@ -129,8 +143,9 @@ def summary(
     )
 
 
+@public
 def print_summary(
-    model: Any,
+    model: Target,
     *inputs: Any,
     line_length: int = 120,
     positions: Sequence[float] | None = None,
@@ -148,6 +163,18 @@ def print_summary(
         depth: As in `summary`.
         method: As in `summary`.
         kwargs: As in `summary`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> layer = sv.from_nnx(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+        >>> sv.print_summary(layer, jnp.ones((5, 2)), line_length=72)
+        Layer (type)             Output Shape     Param #  Previous Layer
+        ========================================================================
+        (Linear)                 (5, 3)                 9  input
+        ========================================================================
+        Total params: 9 (36 Bytes)
+        Trainable params: 9 (36 Bytes)
+        Non-trainable params: 0 (0 Bytes)
     """
     widths = _widths(line_length, _POSITIONS if positions is None else positions)
     summary(model, *inputs, depth=depth, method=method, kwargs=kwargs).table().show(widths)

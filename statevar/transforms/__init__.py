@@ -1,1 +1,1 @@
-"""JAX's transforms for functions that touch variables."""
+"""The public transforms, each a thin layer over the engine."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,101 +13,135 @@ from statevar.core.arraylike import unwrap
 from statevar.core.cell import Cell
 from statevar.core.frames import RuleBarrier
 from statevar.core.variable import Variable
+from statevar.engine.arguments import Args, Kwargs, as_tuple
+from statevar.engine.blueprint import take_apart
+from statevar.engine.capture import TraceFrame, commit
+from statevar.engine.selection import Selection, differentiated_leaves, is_variable
 from statevar.errors import StateError
-from statevar.graph.blueprint import is_stateful, take_apart
-from statevar.transforms.arguments import as_tuple
-from statevar.transforms.capture import TraceFrame, commit
-from statevar.transforms.selection import Selection, leaves_of, map_leaves
-from statevar.transforms.wrapper import api_boundary, keeps_parameters, transformed
+from statevar.graph import trees
+from statevar.graph.callables import Function, Recipe
+from statevar.graph.paths import Target
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import is_stateful
+from statevar.pickles import public
+from statevar.transforms.wrapper import Transformed, api_boundary, keeps_parameters
+
+R = TypeVar("R")
 
 Argnums = int | Sequence[int] | None
+Options = dict[str, Any]
+
+#: What passes through JAX beside the output: the written values, and the arrays of `aux`.
+_Carried = tuple[list[jax.Array], list[jax.Array]]
+#: The user's function as JAX sees it, from the primals to `(output, carried)`.
+_Pure = Callable[[Sequence[jax.Array]], tuple[PyTree, _Carried]]
+
+
+def _values(tree: PyTree) -> PyTree:
+    return jax.tree.map(unwrap, tree, is_leaf=is_variable)
 
 
 class _Run:
-    """One differentiation. To JAX the function maps primals to `(output, (writes, aux))`."""
+    """One differentiation of `fn(tree)` with respect to the arrays and variables in `tree`."""
 
-    def __init__(self, fn: Callable[[Any], Any], tree: Any, has_aux: bool) -> None:
-        self.fn, self.has_aux = fn, has_aux
+    def __init__(self, fn: Callable[[PyTree], Any], tree: PyTree, has_aux: bool) -> None:
+        self._fn, self.has_aux = fn, has_aux
         self.selection = Selection(tree)
-        self.frame = TraceFrame()
-        self.written: list[Cell] = []
+        self._frame = TraceFrame()
+        self._written: list[Cell] = []
         self._aux_tree: Any = None
 
-    def _pure(self, primals: Sequence[Any]) -> Any:
-        with self.frame as frame:
-            result = self.fn(self.selection.install(frame, primals))
+    def _pure(self, primals: Sequence[jax.Array]) -> tuple[PyTree, _Carried]:
+        with self._frame as frame:
+            result = self._fn(self.selection.install(frame, primals))
             if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(
                     f"With has_aux=True the function must return (output, aux), but got {result!r}."
                 )
             output, aux = result if self.has_aux else (result, None)
-            output = jax.tree.map(unwrap, output, is_leaf=lambda x: isinstance(x, Variable))
-            leaves, self._aux_tree = jax.tree.flatten(aux, is_leaf=is_stateful)
+            output = _values(output)
             # Only tracers need to pass through JAX; as in `jax.grad`, aux may hold anything else.
+            leaves, self._aux_tree = jax.tree.flatten(aux, is_leaf=is_stateful)
             self._aux_leaves = [None if _is_traced(leaf) else leaf for leaf in leaves]
             traced = [leaf if _is_traced(leaf) else None for leaf in leaves]
             arrays, self._blueprint, self._outer = take_apart(traced, frame.opened)
             writes = frame.writes()
-        self.written = list(writes)
+        self._written = list(writes)
         return output, (list(writes.values()), arrays)
 
-    def apply(self, differentiate: Callable[[Any, list[Any]], Any]) -> Any:
+    def apply(self, differentiate: Callable[[_Pure, list[jax.Array]], R]) -> R:
+        """`differentiate(pure, primals)` calls one of JAX's derivatives."""
         with RuleBarrier():
             return differentiate(self._pure, self.selection.primals)
 
-    def finish(self, carried: Any) -> Any:
+    def finish(self, carried: _Carried) -> PyTree:
         """Commit the writes, and give the function's aux."""
         values, arrays = carried
-        commit(dict(zip(self.written, values, strict=True)))
+        commit(dict(zip(self._written, values, strict=True)))
         pairs = zip(self._aux_leaves, self._blueprint.build(arrays), strict=True)
         return self._aux_tree.unflatten([new if old is None else old for old, new in pairs])
 
 
-def _is_traced(leaf: Any) -> bool:
+def _is_traced(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) or is_stateful(leaf)
 
 
 class _Call(_Run):
-    """A run for the transforms that take `argnums` and `wrt`."""
+    """A run for the transforms that take `argnums` and `wrt`.
 
-    def __init__(self, fn: Any, options: dict[str, Any], args: Any, kwargs: Any) -> None:
+    Attributes:
+        jax_options: The keywords for JAX's own derivative.
+    """
+
+    def __init__(self, fn: Function, options: Options, args: Args, kwargs: Kwargs) -> None:
         argnums, wrt = options["argnums"], options["wrt"]
         self._argnums = 0 if argnums is None and wrt is None else argnums
         self._has_wrt = wrt is not None
-        positions = as_tuple(self._argnums)
-        if any(not -len(args) <= i < len(args) for i in positions):
-            raise TypeError(
-                f"Cannot differentiate with respect to argnums={self._argnums}: the call has "
-                f"{len(args)} positional arguments. For variables, pass wrt=."
-            )
-        positions = tuple(i % len(args) for i in positions)
-        if len(set(positions)) < len(positions):
-            raise ValueError(f"argnums={argnums} names an argument twice.")
+        self.jax_options: Options = {"has_aux": True, "holomorphic": options["holomorphic"]}
+        if "allow_int" in options:
+            self.jax_options["allow_int"] = options["allow_int"]
+        positions = _positions(self._argnums, len(args))
         if self._has_wrt:
             _check_target(wrt)
 
-        def call(tree: Any) -> Any:
-            chosen = dict(zip(positions, tree[1], strict=True))
-            return fn(*(chosen.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+        def call(tree: PyTree) -> object:
+            _, differentiated = tree
+            replaced = dict(zip(positions, differentiated, strict=True))
+            return fn(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
 
         super().__init__(call, (wrt, tuple(args[i] for i in positions)), options["has_aux"])
         if not options.get("allow_int"):
             self.selection.require_inexact()
 
-    def structured(self, results: Sequence[Any]) -> Any:
+    def structured(self, results: Sequence[object]) -> PyTree:
+        """One result for each primal, laid out as `wrt` and `argnums` ask."""
         of_variables, of_arguments = self.selection.structured(results)
         if self._argnums is None:
             return of_variables
         of_arguments = of_arguments[0] if isinstance(self._argnums, int) else of_arguments
         return (of_variables, of_arguments) if self._has_wrt else of_arguments
 
-    def answer(self, derivative: Any, carried: Any) -> Any:
+    def answer(self, result: PyTree, carried: _Carried) -> PyTree:
+        """Commit the writes, and give `result` with the function's aux if it has one."""
         aux = self.finish(carried)
-        return (derivative, aux) if self.has_aux else derivative
+        return (result, aux) if self.has_aux else result
 
 
-def _check_target(wrt: Any) -> None:
-    leaves = leaves_of(wrt)
+def _positions(argnums: Argnums, count: int) -> tuple[int, ...]:
+    given = as_tuple(argnums)
+    if any(not -count <= i < count for i in given):
+        raise TypeError(
+            f"Cannot differentiate with respect to argnums={argnums}: the call has "
+            f"{count} positional arguments. For variables, pass wrt=."
+        )
+    positions = tuple(i % count for i in given)
+    if len(set(positions)) < len(positions):
+        raise ValueError(f"argnums={argnums} names an argument twice.")
+    return positions
+
+
+def _check_target(wrt: Target) -> None:
+    leaves = differentiated_leaves(wrt)
     for leaf in leaves:
         if not isinstance(leaf, Variable):
             raise TypeError(
@@ -120,77 +155,83 @@ def _check_target(wrt: Any) -> None:
         )
 
 
-def _jax_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: options[name] for name in ("holomorphic", "allow_int") if name in options}
-
-
-def _value_and_grad(call: _Call, options: dict[str, Any]) -> tuple[Any, Any, Any]:
+def _differentiated(call: _Call) -> tuple[jax.Array, PyTree, _Carried]:
     (value, carried), grads = call.apply(
-        lambda f, primals: jax.value_and_grad(f, has_aux=True, **_jax_options(options))(primals)
+        lambda pure, primals: jax.value_and_grad(pure, **call.jax_options)(primals)
     )
     return value, call.structured(grads), carried
 
 
-def _grad(call: _Call, options: dict[str, Any]) -> Any:
-    return call.answer(*_value_and_grad(call, options)[1:])
+def _gradient(call: _Call) -> PyTree:
+    _, grads, carried = _differentiated(call)
+    return call.answer(grads, carried)
 
 
-def _both(call: _Call, options: dict[str, Any]) -> Any:
-    value, grads, carried = _value_and_grad(call, options)
+def _value_and_gradient(call: _Call) -> PyTree:
+    value, grads, carried = _differentiated(call)
     return call.answer(value, carried), grads
 
 
-def _of_sum(call: _Call, options: dict[str, Any]) -> Any:
-    def differentiate(f: Any, primals: list[Any]) -> Any:
-        def total(primals: Any) -> Any:
-            output, carried = f(primals)
-            return sum(jnp.sum(leaf) for leaf in jax.tree.leaves(output)), carried
+def _gradient_of_sum(call: _Call) -> PyTree:
+    def differentiate(pure: _Pure, primals: list[jax.Array]) -> tuple[list[jax.Array], _Carried]:
+        def total(primals: list[jax.Array]) -> tuple[object, _Carried]:
+            output, carried = pure(primals)
+            return sum(map(jnp.sum, jax.tree.leaves(output))), carried
 
-        return jax.grad(total, has_aux=True, **_jax_options(options))(primals)
+        return jax.grad(total, **call.jax_options)(primals)
 
     grads, carried = call.apply(differentiate)
     return call.answer(call.structured(grads), carried)
 
 
-def _jacobian(of_jax: Any, order: int) -> Callable[[_Call, dict[str, Any]], Any]:
-    def compute(call: _Call, options: dict[str, Any]) -> Any:
-        trees: list[Any] = []
+def _jacobian(of_jax: Function, order: int, call: _Call) -> PyTree:
+    """JAX gives a list of the primals' blocks for each output, nested `order` times."""
+    output_trees: list[Any] = []
 
-        def differentiate(f: Any, primals: list[Any]) -> Any:
-            def flat(primals: Any) -> Any:
-                output, carried = f(primals)
-                leaves, tree = jax.tree.flatten(output)
-                trees.append(tree)
-                return leaves, carried
+    def differentiate(pure: _Pure, primals: list[jax.Array]) -> tuple[list[PyTree], _Carried]:
+        def with_flat_output(primals: list[jax.Array]) -> tuple[list[jax.Array], _Carried]:
+            output, carried = pure(primals)
+            leaves, tree = jax.tree.flatten(output)
+            output_trees.append(tree)
+            return leaves, carried
 
-            return of_jax(flat, has_aux=True, **_jax_options(options))(primals)
+        return of_jax(with_flat_output, **call.jax_options)(primals)
 
-        def nested(blocks: Any, depth: int) -> Any:
-            return call.structured([nested(b, depth - 1) for b in blocks]) if depth else blocks
+    def structured(blocks: PyTree, depth: int) -> PyTree:
+        if depth == 0:
+            return blocks
+        return call.structured([structured(block, depth - 1) for block in blocks])
 
-        rows, carried = call.apply(differentiate)
-        return call.answer(trees[0].unflatten([nested(row, order) for row in rows]), carried)
-
-    return compute
-
-
-def _derivative(transform: Any, compute: Any, fun: Any, **options: Any) -> Any:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return compute(_Call(fun, options, args, kwargs), options)
-
-    return transformed(transform, fun, run, **options)
+    rows, carried = call.apply(differentiate)
+    jacobian = output_trees[0].unflatten([structured(row, order) for row in rows])
+    return call.answer(jacobian, carried)
 
 
+def _derivative(
+    transform: Function, compute: Callable[[_Call], PyTree], fun: Function | None, **options: Any
+) -> Function:
+    """What `transform(fun, **options)` returns. Each passes its own arguments as `**locals()`."""
+
+    if fun is None:
+        return functools.partial(transform, **options)
+
+    def run(*args: object, **kwargs: object) -> PyTree:
+        return compute(_Call(fun, options, args, kwargs))
+
+    return Transformed(Recipe(transform, fun, options), run)
+
+
+@public
 @keeps_parameters
 def grad(
-    fun: Any = None,
+    fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Any = None,
-) -> Any:
+    wrt: Target = None,
+) -> Function:
     """The gradient of a scalar function. Its writes to variables happen once.
 
     Args:
@@ -203,83 +244,129 @@ def grad(
         wrt: A target, resolved at every call. A variable gives an array, a list or dict gives a
             list or dict, and a module gives `{path: array}` over its `TrainVar`s. With `argnums`
             too, the result is `(variable_grads, argument_grads)`.
+
+    Examples:
+        >>> w = sv.TrainVar(3.0)
+        >>> print(sv.grad(lambda x: w * x, wrt=w)(2.0), sv.grad(lambda x: w * x)(2.0))
+        2.0 3.0
     """
-    return _derivative(grad, _grad, **locals())
+    return _derivative(grad, _gradient, **locals())
 
 
+@public
 @keeps_parameters
 def value_and_grad(
-    fun: Any = None,
+    fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Any = None,
-) -> Any:
-    """As `grad`, giving `(value, grads)`, or `((value, aux), grads)` with `has_aux`."""
-    return _derivative(value_and_grad, _both, **locals())
+    wrt: Target = None,
+) -> Function:
+    """As `grad`, giving `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
+
+    Examples:
+        >>> w = sv.TrainVar(3.0)
+        >>> print(*sv.value_and_grad(lambda: w * w, wrt=w)())
+        9.0 6.0
+    """
+    return _derivative(value_and_grad, _value_and_gradient, **locals())
 
 
+@public
 @keeps_parameters
 def vector_grad(
-    fun: Any = None,
+    fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Any = None,
-) -> Any:
-    """As `grad`, for the sum of all the function's outputs."""
-    return _derivative(vector_grad, _of_sum, **locals())
+    wrt: Target = None,
+) -> Function:
+    """As `grad`, for the sum of all the function's outputs.
+
+    Examples:
+        >>> print(sv.vector_grad(lambda x: x**2)(jnp.array([1.0, 2.0])))
+        [2. 4.]
+    """
+    return _derivative(vector_grad, _gradient_of_sum, **locals())
 
 
+@public
 @keeps_parameters
 def jacrev(
-    fun: Any = None,
+    fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Any = None,
-) -> Any:
-    """The Jacobian by reverse mode: for each output, a result in the structure of `grad`'s."""
-    return _derivative(jacrev, _jacobian(jax.jacrev, 1), **locals())
+    wrt: Target = None,
+) -> Function:
+    """The Jacobian by reverse mode: for each output, a result in the structure of `grad`'s.
+
+    Examples:
+        >>> w = sv.TrainVar(jnp.array([1.0, 2.0]))
+        >>> sv.jacrev(lambda: w * w, wrt=w)().tolist()
+        [[2.0, 0.0], [0.0, 4.0]]
+    """
+    return _derivative(jacrev, functools.partial(_jacobian, jax.jacrev, 1), **locals())
 
 
+@public
 @keeps_parameters
 def jacfwd(
-    fun: Any = None,
+    fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
-    wrt: Any = None,
-) -> Any:
-    """The Jacobian by forward mode: for each output, a result in the structure of `grad`'s."""
-    return _derivative(jacfwd, _jacobian(jax.jacfwd, 1), **locals())
+    wrt: Target = None,
+) -> Function:
+    """The Jacobian by forward mode: for each output, a result in the structure of `grad`'s.
+
+    Examples:
+        >>> w = sv.TrainVar(2.0)
+        >>> print(sv.jacfwd(lambda: w ** jnp.array([1.0, 2.0]), wrt=w)())
+        [1. 4.]
+    """
+    return _derivative(jacfwd, functools.partial(_jacobian, jax.jacfwd, 1), **locals())
 
 
+@public
 @keeps_parameters
 def hessian(
-    fun: Any = None,
+    fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
-    wrt: Any = None,
-) -> Any:
-    """The Hessian: the structure of `grad`'s result, with that structure again at each entry."""
-    return _derivative(hessian, _jacobian(jax.hessian, 2), **locals())
+    wrt: Target = None,
+) -> Function:
+    """The Hessian: the structure of `grad`'s result, with that structure again at each entry.
+
+    Examples:
+        >>> w = sv.TrainVar(jnp.array([1.0, 2.0]))
+        >>> sv.hessian(lambda: w[0] * w[1], wrt=w)().tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
+    """
+    return _derivative(hessian, functools.partial(_jacobian, jax.hessian, 2), **locals())
 
 
+@public
 @api_boundary
 def jvp(
-    fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
-) -> tuple[Any, ...]:
-    """As `jax.jvp`. A primal may be a target, whose tangent has the structure of its gradient."""
+    fun: Function, primals: Sequence[PyTree], tangents: Sequence[PyTree], has_aux: bool = False
+) -> tuple[PyTree, ...]:
+    """As `jax.jvp`. A primal may be a target, whose tangent has the structure of its gradient.
+
+    Examples:
+        >>> w = sv.TrainVar(3.0)
+        >>> print(*sv.jvp(lambda w: w * w, (w,), (jnp.float32(1),)))
+        9.0 6.0
+    """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("The primals and tangents of sv.jvp must be tuples or lists.")
     run = _Run(lambda args: fun(*args), tuple(primals), has_aux)
@@ -289,20 +376,28 @@ def jvp(
     return (output, tangent, aux) if has_aux else (output, tangent)
 
 
+@public
 @api_boundary
-def vjp(fun: Callable[..., Any], *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
-    """As `jax.vjp`. A primal may be a target. Writes happen now, and not when pulling back."""
+def vjp(fun: Function, *primals: PyTree, has_aux: bool = False) -> tuple[PyTree, ...]:
+    """As `jax.vjp`. A primal may be a target. Writes happen now, and not when pulling back.
+
+    Examples:
+        >>> w = sv.TrainVar(3.0)
+        >>> square, pullback = sv.vjp(lambda w: w * w, w)
+        >>> print(square, *pullback(1.0))
+        9.0 6.0
+    """
     run = _Run(lambda args: fun(*args), primals, has_aux)
     output, pull, carried = run.apply(lambda f, p: jax.vjp(f, p, has_aux=True))
     aux = run.finish(carried)
-    # The model may have changed by the time of the pullback, so its structure is fixed now.
+    # The pullback keeps no variable alive: it has the structure with a number for each result.
     places = run.selection.structured(range(len(run.selection.primals)))
 
     @api_boundary
-    def pullback(cotangent: Any) -> Any:
-        cotangent = jax.tree.map(unwrap, cotangent, is_leaf=lambda x: isinstance(x, Variable))
+    def pullback(cotangent: PyTree) -> PyTree:
+        cotangent = _values(cotangent)
         with RuleBarrier():
             (grads,) = pull(cotangent)
-        return map_leaves(grads.__getitem__, places, expand=True)
+        return trees.map_leaves(grads.__getitem__, places, is_variable)
 
     return (output, pullback, aux) if has_aux else (output, pullback)

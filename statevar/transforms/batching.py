@@ -12,35 +12,42 @@ import numpy as np
 
 from statevar import _jax
 from statevar.core import access
-from statevar.core.cell import Binding, Cell
+from statevar.core.cell import Binding, Cell, Stored
 from statevar.core.convert import Placeholder
 from statevar.core.random import fork
-from statevar.errors import ShapeError, StateError, TraceError
-from statevar.graph.blueprint import is_stateful, take_apart
-from statevar.graph.filters import variables
-from statevar.transforms.arguments import Split, mark_static, spread
-from statevar.transforms.capture import TraceFrame, commit
-from statevar.transforms.lanes import (
+from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
+from statevar.engine.blueprint import take_apart
+from statevar.engine.capture import TraceFrame, commit
+from statevar.engine.lanes import (
     checked_axis,
     common_length,
     refuse_loose_arrays,
     splittable_cells,
     values_of_outer,
 )
-from statevar.transforms.wrapper import is_method, keeps_signature, transformed
+from statevar.errors import ShapeError, StateError, TraceError
+from statevar.graph.callables import Function, Recipe, is_method
+from statevar.graph.filters import variables
+from statevar.graph.paths import Target
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import is_stateful
+from statevar.pickles import public
+from statevar.transforms.wrapper import Transformed, keeps_signature
 
 
+@public
 @keeps_signature
 def vmap(
-    fun: Any = None,
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    fun: Function | None = None,
+    in_axes: PyTree = 0,
+    out_axes: PyTree = 0,
     axis_name: Hashable | None = None,
     axis_size: int | None = None,
-    spmd_axis_name: Any = None,
+    spmd_axis_name: Hashable | None = None,
+    sum_match: bool = False,
     *,
-    mapped: Any = None,
-) -> Any:
+    mapped: Target = None,
+) -> Function:
     """Vectorise a function that reads and writes variables.
 
     Variables that are not mapped are shared, and a write to one must be the same in all lanes. An
@@ -54,81 +61,104 @@ def vmap(
         axis_name: As in `jax.vmap`, for collectives.
         axis_size: As in `jax.vmap`.
         spmd_axis_name: As in `jax.vmap`.
+        sum_match: As in `jax.vmap`: an output with None in `out_axes` is summed over the lanes.
+            Writes to variables are never summed.
         mapped: A target whose variables are mapped over their batch axis, or over axis 0 if none
             of them has one.
+
+    Examples:
+        >>> hidden = sv.Variable((3,))
+        >>> def step(x):
+        ...     hidden.value += x
+        >>> sv.vmap(step, mapped=hidden)(jnp.array([1.0, 2.0, 3.0]))
+        >>> print(hidden.value)
+        [1. 2. 3.]
     """
     options = {name: value for name, value in locals().items() if name != "fun"}
+    if not sum_match:  # model files store the options, and earlier releases lack this one
+        del options["sum_match"]
+    if fun is None:
+        return functools.partial(vmap, **options)
     has_self = is_method(fun)
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> PyTree:
         split = Split(mark_static(args, kwargs, is_method=has_self))
-        call = _Call(fun, split, tuple(in_axes) if isinstance(in_axes, list) else in_axes, mapped)
-        return call.run(out_axes, axis_size, axis_name=axis_name, spmd_axis_name=spmd_axis_name)
+        return _Call(fun, split, in_axes, out_axes, mapped).run(
+            axis_size, axis_name=axis_name, spmd_axis_name=spmd_axis_name, sum_match=sum_match
+        )
 
-    return transformed(vmap, fun, run, **options)
+    return Transformed(Recipe(vmap, fun, options), run)
 
 
 class _Call:
     """One call. JAX maps the lane's index, the mapped variables and then the mapped arguments."""
 
-    def __init__(self, fun: Any, split: Split, in_axes: Any, mapped: Any) -> None:
-        self._fun, self._split, self._frame = fun, split, _LaneFrame()
-        by_leaf = split.spread((in_axes, 0), "in_axes")
-        self._cells = _mapped_cells(mapped, split.leaves, by_leaf)
-        axes = (by_leaf[place] for place in split.places)
-        self._arguments = {i: axis for i, axis in enumerate(axes) if axis is not None}
+    def __init__(
+        self, fun: Function, split: Split, in_axes: PyTree, out_axes: PyTree, mapped: Target
+    ) -> None:
+        self._fun, self._split, self._out_axes = fun, split, out_axes
+        self._frame = _LaneFrame()
+        # As in JAX, keyword arguments are mapped over axis 0.
+        leaf_axes = entry_for_each_leaf((in_axes, 0), split.tree, "in_axes")
+        #: The axis of each variable that is mapped, and of each such array by its number.
+        self._cell_axes = _mapped_cells(mapped, split.leaves, leaf_axes)
+        self._array_axes: dict[int, int] = {}
+        for number, place in enumerate(split.places):
+            if leaf_axes[place] is not None:
+                self._array_axes[number] = leaf_axes[place]
 
-    def run(self, out_axes: Any, axis_size: int | None, **options: Any) -> Any:
-        inputs = [*map(access.read, self._cells), *(self._split.arrays[i] for i in self._arguments)]
-        axes = [*self._cells.values(), *self._arguments.values()]
-        names = [*self._cells, *["an argument"] * len(self._arguments)]
+    def run(self, axis_size: int | None, **options: Any) -> PyTree:
+        inputs = [access.read(cell) for cell in self._cell_axes]
+        inputs += [self._split.arrays[number] for number in self._array_axes]
+        axes = [*self._cell_axes.values(), *self._array_axes.values()]
+        names = [*self._cell_axes, *["an argument"] * len(self._array_axes)]
         lengths = list(zip(names, map(_length, inputs, axes), strict=True))
         if axis_size is not None:
             lengths.append(("axis_size", axis_size))
-        length = common_length(lengths, "vmap")
-        # Which outputs there are is only known inside, too late to give JAX an axis for each.
-        lanes = jax.vmap(functools.partial(self._lane, out_axes), (0, axes), (0, None), **options)
-        stacked, shared = lanes(_lane_indices(length, inputs, axes), inputs)
-        flat = [
-            same if axis is None else each if axis == 0 else jnp.moveaxis(each, 0, axis)
-            for each, same, axis in zip(stacked, shared, self._result_axes, strict=True)
-        ]
-        count = len(self._written)
-        commit(dict(zip(self._written, flat, strict=False)))
-        return self._blueprint.build(flat[count:], self._result_axes[count:])
+        indices = _lane_indices(common_length(lengths, "vmap"), inputs, axes)
 
-    def _lane(self, out_axes: Any, index: Any, inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        # Which results there are is only known inside, too late to give JAX an axis for each. So
+        # they come back in two lists, one stacked along axis 0 and one shared.
+        stacked, shared = jax.vmap(self._lane, (0, axes), (0, None), **options)(indices, inputs)
+        results = []
+        for each, same, axis in zip(stacked, shared, self._result_axes, strict=True):
+            results.append(same if axis is None else jnp.moveaxis(each, 0, axis) if axis else each)
+        count = len(self._written)
+        commit(dict(zip(self._written, results, strict=False)))
+        return self._blueprint.build(results[count:], self._result_axes[count:])
+
+    def _lane(self, index: jax.Array, inputs: list[jax.Array]) -> tuple[PyTree, PyTree]:
+        arrays = list(self._split.arrays)
+        for number, array in zip(self._array_axes, inputs[len(self._cell_axes) :], strict=True):
+            arrays[number] = array
         with self._frame as frame:
             frame.lane = index
-            for (cell, axis), value in zip(self._cells.items(), inputs, strict=False):
+            for (cell, axis), value in zip(self._cell_axes.items(), inputs, strict=False):
                 frame.substitute(cell, value, access.typed(cell).layout.without_axis(axis))
-            own = dict(zip(self._arguments, inputs[len(self._cells) :], strict=True))
-            args, kwargs = self._split.join(
-                [own.get(i, a) for i, a in enumerate(self._split.arrays)]
-            )
+            args, kwargs = self._split.join(arrays)
             result = values_of_outer(self._fun(*args, **kwargs), frame.opened)
             outputs, self._blueprint, self._outer = take_apart(result, frame.opened)
             writes, loose = frame.writes(), self._blueprint.loose
-            refuse_loose_arrays(
-                loose[i] for i in loose if _jax.differs_by_lane(outputs[i], frame.trace)
-            )
-        by_leaf = spread(out_axes, self._blueprint.tree, "out_axes")
-        of_outputs = [
-            None if i in loose else by_leaf[j] for i, j in enumerate(self._blueprint.owners)
-        ]
+            differing = [i for i in loose if _jax.differs_by_lane(outputs[i], frame.trace)]
+            refuse_loose_arrays(loose[i] for i in differing)
+
         self._written = list(writes)
-        self._result_axes: list[int | None] = [*map(self._cells.get, writes), *of_outputs]
+        self._result_axes = [self._cell_axes.get(cell) for cell in writes]
+        leaf_axes = entry_for_each_leaf(self._out_axes, self._blueprint.tree, "out_axes")
+        for number, leaf in enumerate(self._blueprint.leaf_of):
+            self._result_axes.append(None if number in loose else leaf_axes[leaf])
         pairs = list(zip((*writes.values(), *outputs), self._result_axes, strict=True))
-        return [None if a is None else x for x, a in pairs], [
-            x if a is None else None for x, a in pairs
-        ]
+        stacked = [None if axis is None else array for array, axis in pairs]
+        shared = [array if axis is None else None for array, axis in pairs]
+        return stacked, shared
 
 
-def _lane_indices(length: int, arrays: list[Any], axes: list[int]) -> Any:
+def _lane_indices(length: int, arrays: list[jax.Array], axes: list[int]) -> Any:
     """With explicit mesh axes, JAX wants every mapped input sharded alike along the lanes."""
     for array, axis in zip(arrays, axes, strict=True):
         if isinstance(array, jax.Array):
-            sharding = array.aval.sharding
+            sharding = jax.typeof(array).sharding
             if sharding.spec[axis] is not None:
                 on_mesh: Any = sharding if isinstance(array, _jax.Tracer) else array.sharding
                 spec = on_mesh.update(spec=jax.P(sharding.spec[axis]))
@@ -136,7 +166,7 @@ def _lane_indices(length: int, arrays: list[Any], axes: list[int]) -> Any:
     return np.arange(length, dtype=np.uint32)
 
 
-def _length(array: Any, axis: int) -> int:
+def _length(array: jax.Array, axis: int) -> int:
     shape = np.shape(array)
     if not -len(shape) <= axis < len(shape):
         raise ShapeError(
@@ -145,38 +175,44 @@ def _length(array: Any, axis: int) -> int:
     return shape[axis]
 
 
-def _mapped_cells(mapped: Any, leaves: list[Any], leaf_axes: list[Any]) -> dict[Cell, int]:
-    wanted: list[tuple[Cell, int]] = []
-    if mapped is not None:
-        batch_axes = {c: access.typed(c).layout.batch_axis for c in splittable_cells(mapped)}
-        having = [cell for cell, axis in batch_axes.items() if axis is not None]
-        lacking = [cell for cell, axis in batch_axes.items() if axis is None]
-        if having and lacking:
-            raise StateError(
-                f"mapped= mixes variables with a batch axis, such as {having[0]}, and without, "
-                f"such as {lacking[0]}. Select one kind, as in "
-                "sv.variables(model, lambda path, v: v.batch_axis is not None)."
-            )
-        wanted += [(cell, axis or 0) for cell, axis in batch_axes.items()]
-    targets = [
-        (leaf, axis) for leaf, axis in zip(leaves, leaf_axes, strict=True) if is_stateful(leaf)
-    ]
-    by_argument = [
-        (c, axis) for leaf, axis in targets if axis is not None for c in splittable_cells(leaf)
-    ]
-    if contested := {cell for cell, _ in by_argument} - {cell for cell, _ in wanted}:
-        for variable in variables([leaf for leaf, axis in targets if axis is None]).values():
-            if variable._cell in contested:
+def _mapped_cells(
+    mapped: Target, leaves: list[object], leaf_axes: list[int | None]
+) -> dict[Cell, int]:
+    """The axis of each variable that `mapped=` or `in_axes` maps."""
+    by_keyword = {} if mapped is None else _batch_axes(mapped)
+    by_argument: list[tuple[Cell, int]] = []
+    shared_targets = []
+    for leaf, axis in zip(leaves, leaf_axes, strict=True):
+        if is_stateful(leaf) and axis is None:
+            shared_targets.append(leaf)
+        elif is_stateful(leaf) and axis is not None:
+            by_argument += [(cell, axis) for cell in splittable_cells(leaf)]
+
+    if only_by_argument := {cell for cell, _ in by_argument} - by_keyword.keys():
+        for variable in variables(shared_targets).values():
+            if variable._cell in only_by_argument:
                 raise StateError(
                     f"in_axes both maps and shares {variable._cell}. Pass its .value to map a "
                     "copy, or name it in mapped= to map it everywhere."
                 )
-    wanted += by_argument
     axes: dict[Cell, int] = {}
-    for cell, axis in wanted:
+    for cell, axis in (*by_keyword.items(), *by_argument):
         if axes.setdefault(cell, checked_axis(cell, axis)) != checked_axis(cell, axis):
             raise StateError(f"Cannot map {cell} over both axis {axes[cell]} and axis {axis}.")
     return axes
+
+
+def _batch_axes(mapped: Target) -> dict[Cell, int]:
+    batch_axes = {cell: access.typed(cell).layout.batch_axis for cell in splittable_cells(mapped)}
+    having = [cell for cell, axis in batch_axes.items() if axis is not None]
+    lacking = [cell for cell, axis in batch_axes.items() if axis is None]
+    if having and lacking:
+        raise StateError(
+            f"mapped= mixes variables with a batch axis, such as {having[0]}, and without, "
+            f"such as {lacking[0]}. Select one kind, as in "
+            "sv.variables(model, lambda path, v: v.batch_axis is not None)."
+        )
+    return {cell: axis or 0 for cell, axis in batch_axes.items()}
 
 
 class _Shared(Binding):
@@ -185,7 +221,7 @@ class _Shared(Binding):
     __slots__ = ("trace",)
     trace: _jax.Trace
 
-    def vet(self, cell: Cell, value: Any) -> None:
+    def check_write(self, cell: Cell, value: Stored) -> None:
         if _jax.differs_by_lane(value, self.trace):
             raise TraceError(
                 f"Cannot write a different value in each vmap lane to {cell}, which the lanes "
@@ -195,27 +231,32 @@ class _Shared(Binding):
 
 
 class _LaneFrame(TraceFrame):
+    """Mapped variables are substituted before the function runs, so any other is shared."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lane: Any = None
         #: What each unmapped random stream will hold if the lanes draw from it.
-        self.advanced: dict[Cell, Any] = {}
+        self._advanced: dict[Cell, jax.Array] = {}
 
     def admit(self, cell: Cell, outer: Binding) -> Binding:
         value = outer.shared()
         if cell.is_stream and not isinstance(value, Placeholder):
             with _jax.under_trace(self.trace):  # the first draw may come from a deeper trace
-                self.advanced[cell], own = fork(value, self.lane)
-            return Binding(own, own.aval, outer.layout, outer.stale)
+                self._advanced[cell], own = fork(value, self.lane)
+            return Binding(own, jax.typeof(own), outer.layout, outer.stale)
         binding = _Shared(value, outer.aval, outer.layout, outer.stale)
         binding.trace = self.trace
         return binding
 
-    def writes(self) -> dict[Cell, Any]:
+    def writes(self) -> dict[Cell, Stored]:
         writes = super().writes()
-        drawn = (c for c in self.advanced if _jax.differs_by_lane(writes.get(c), self.trace))
-        return writes | {cell: self.advanced[cell] for cell in drawn}
+        for cell, advanced in self._advanced.items():
+            # A stream that every lane seeded alike keeps that seed.
+            if _jax.differs_by_lane(writes.get(cell), self.trace):
+                writes[cell] = advanced
+        return writes
 
-    def __exit__(self, *exc_info: Any) -> None:
-        self.lane, self.advanced = None, {}
+    def __exit__(self, *exc_info: object) -> None:
+        self.lane, self._advanced = None, {}
         super().__exit__(*exc_info)

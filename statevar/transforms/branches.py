@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,35 +16,56 @@ from statevar.core.access import all_or_nothing
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Cell
 from statevar.core.convert import is_numeric, type_name
+from statevar.engine.arguments import Split
+from statevar.engine.capture import Staged, commit, read_all, stage, with_type_of
 from statevar.errors import ShapeError, TraceError
-from statevar.graph.blueprint import is_stateful
-from statevar.transforms.arguments import Split
-from statevar.transforms.capture import Staged, commit, read_all, stage, with_type_of
+from statevar.graph.callables import Function
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import is_stateful
+from statevar.pickles import public
 from statevar.transforms.jit import compiled_by_function
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 R = TypeVar("R")
 
 
+@public
 @api_boundary
-def cond(pred: Any, true_fun: Callable[..., R], false_fun: Callable[..., R], *operands: Any) -> R:
-    """As `jax.lax.cond`. Only the writes of the branch that is taken happen."""
+def cond(
+    pred: Any, true_fun: Callable[..., R], false_fun: Callable[..., R], *operands: PyTree
+) -> R:
+    """As `jax.lax.cond`. Only the writes of the branch that is taken happen.
+
+    Examples:
+        >>> voltage = sv.Variable(1.5)
+        >>> sv.cond(voltage > 1, lambda: voltage.update(0.0), lambda: None)
+        >>> print(voltage.value)
+        0.0
+    """
     pred = _scalar(pred, "The predicate of sv.cond")
-    return _choose((false_fun, true_fun), (True,), pred, *operands)
+    return _choose((false_fun, true_fun), "cond", pred, *operands)
 
 
+@public
 @api_boundary
-def switch(index: Any, branches: Sequence[Callable[..., R]], *operands: Any) -> R:
-    """As `jax.lax.switch`, which clamps `index` to the branches that there are."""
+def switch(index: Any, branches: Sequence[Callable[..., R]], *operands: PyTree) -> R:
+    """As `jax.lax.switch`, which clamps `index` to the branches that there are.
+
+    Examples:
+        >>> left, right = sv.Variable(0.0), sv.Variable(0.0)
+        >>> sv.switch(1, [left.update, right.update], 5.0)
+        >>> print(left.value, right.value)
+        0.0 5.0
+    """
     index = _scalar(index, "The index of sv.switch")
     if not jnp.issubdtype(jnp.result_type(index), jnp.integer):
         raise TypeError(f"The index of sv.switch must be an integer, but got {index!r}.")
     if not branches:
         raise ValueError("sv.switch needs at least one branch.")
-    return _choose(tuple(branches), (False,), index, *operands)
+    return _choose(tuple(branches), "switch", index, *operands)
 
 
-def _scalar(given: Any, subject: str) -> Any:
+def _scalar(given: object, subject: str) -> jax.Array:
     value = unwrap(given)
     if not is_numeric(value) or np.ndim(value):
         raise TypeError(f"{subject} must be a scalar, but got {value!r}. For arrays use jnp.where.")
@@ -52,50 +73,66 @@ def _scalar(given: Any, subject: str) -> Any:
 
 
 @compiled_by_function
-def _choose(branches: Any, options: Any, selector: Any, *operands: Any) -> Any:
-    (is_boolean,) = options
+def _choose(
+    branches: Sequence[Function],
+    transform: Literal["cond", "switch"],
+    selector: jax.Array,
+    *operands: PyTree,
+) -> PyTree:
     for branch in branches:
-        require_callable(branch, "cond" if is_boolean else "switch")
+        require_callable(branch, transform)
     if _jax.jit_is_disabled() and not isinstance(selector, _jax.Tracer):
-        taken = int(bool(selector)) if is_boolean else min(max(int(selector), 0), len(branches) - 1)
+        index = int(bool(selector) if transform == "cond" else selector)
         with all_or_nothing():
-            return branches[taken](*operands)
+            return branches[min(max(index, 0), len(branches) - 1)](*operands)
+
     split = Split(operands).check("operand")
-    shapes = []
-
-    def run(branch: Any, *arrays: Any) -> Any:
-        result = Split(branch(*split.join(arrays)))
-        shapes.append(result)
-        arrays, result.arrays = tuple(result.arrays), []
-        result.leaves = [leaf if is_stateful(leaf) else None for leaf in result.leaves]
-        return arrays
-
-    staged = [stage(functools.partial(run, branch), split.arrays)[0] for branch in branches]
-    _check_results(shapes)
+    staged, results = zip(*[_stage_branch(branch, split) for branch in branches], strict=True)
+    _check_results(results)
+    # Every branch must give a value for all that any branch writes, if only the old one.
     types = _written_types(staged)
-    always = set(types).intersection(*(branch.writes for branch in staged))
-    kept = [cell for cell in types if cell not in always]
-    values = read_all([*kept, *(cell for branch in staged for cell in branch.reads)])
+    written_by_all = set(types).intersection(*[branch.writes for branch in staged])
+    needed = [cell for cell in types if cell not in written_by_all]
+    for branch in staged:
+        needed += branch.reads
+    values = read_all(needed)
 
-    def pure(branch: Staged) -> Any:
+    def pure(branch: Staged) -> tuple[list[jax.Array], list[jax.Array]]:
         writes, outputs = branch(values, split.arrays)
-        state = [writes[cell] if cell in writes else values[cell] for cell in types]
+        # JAX wants one type from all branches, so each result takes on the sharding of the others.
         for other in staged:
             outputs = [*map(with_type_of, outputs, other.out_avals)]
-        return [
-            functools.reduce(with_type_of, t, v) for v, t in zip(state, types.values(), strict=True)
-        ], outputs
+        state = []
+        for cell, avals in types.items():
+            value = writes[cell] if cell in writes else values[cell]
+            state.append(functools.reduce(with_type_of, avals, value))
+        return state, outputs
 
     calls = [functools.partial(pure, branch) for branch in staged]
-    if is_boolean:
+    if transform == "cond":
         state, outputs = jax.lax.cond(selector, calls[1], calls[0])
     else:
         state, outputs = jax.lax.switch(selector, calls)
     commit(dict(zip(types, state, strict=True)))
-    return shapes[0].join(outputs)
+    return results[0].join(outputs)
 
 
-def _check_results(results: list[Split]) -> None:
+def _stage_branch(branch: Function, operands: Split) -> tuple[Staged, Split]:
+    """The branch, and its result without the arrays, which must not outlive the trace."""
+    results = []
+
+    def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+        result = Split(branch(*operands.join(arrays)))
+        results.append(result)
+        outputs, result.arrays = tuple(result.arrays), []
+        result.leaves = [leaf if is_stateful(leaf) else None for leaf in result.leaves]
+        return outputs
+
+    staged, _ = stage(run, operands.arrays)
+    return staged, results[0]
+
+
+def _check_results(results: Sequence[Split]) -> None:
     for result in results:
         if result.tree != results[0].tree:
             raise TypeError(
@@ -111,12 +148,12 @@ def _check_results(results: list[Split]) -> None:
                 )
 
 
-def _written_types(staged: list[Staged]) -> dict[Cell, list[_jax.Aval]]:
+def _written_types(staged: Sequence[Staged]) -> dict[Cell, list[_jax.Aval]]:
     """For each variable that any branch writes, its type after each branch."""
     after = [dict(zip(branch.writes, branch.write_avals, strict=True)) for branch in staged]
-    cells = dict.fromkeys(cell for writes in after for cell in writes)
-    types = {c: [writes.get(c) or access.typed(c).aval for writes in after] for c in cells}
-    for cell, avals in types.items():
+    types: dict[Cell, list[_jax.Aval]] = {}
+    for cell in functools.reduce(dict.__or__, after):
+        avals = types[cell] = [written.get(cell) or access.typed(cell).aval for written in after]
         if len({(aval.shape, aval.dtype) for aval in avals}) > 1:
             raise ShapeError(
                 f"The branches leave {cell} with different shapes "

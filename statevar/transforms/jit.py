@@ -17,18 +17,15 @@ from statevar._jax import EAGER, current_trace
 from statevar.core.access import all_or_nothing
 from statevar.core.cell import epochs
 from statevar.core.frames import current_frame, innermost
-from statevar.graph.blueprint import is_stateful
-from statevar.transforms.arguments import ById, Split, mark_static
-from statevar.transforms.cached_trace import CachedTrace
-from statevar.transforms.capture import caching
-from statevar.transforms.executable import StaleConfig
-from statevar.transforms.jit_options import positions_and_names
-from statevar.transforms.wrapper import (
-    Transformed,
-    api_boundary,
-    hide_frames,
-    is_method,
-)
+from statevar.engine.arguments import Args, ById, Kwargs, Split, mark_static
+from statevar.engine.capture import caching
+from statevar.graph.callables import Function, Recipe, is_method
+from statevar.graph.walk import is_stateful
+from statevar.pickles import public
+from statevar.runtime.cached_trace import CachedTrace
+from statevar.runtime.executable import StaleConfig
+from statevar.runtime.jit_options import chosen_arguments
+from statevar.transforms.wrapper import Transformed, api_boundary, hide_frames
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -47,17 +44,19 @@ class Jitted(Transformed, Generic[P, R]):
     """A function compiled by `jit`."""
 
     def __init__(self, fn: Callable[P, R], options: dict[str, Any]) -> None:
-        super().__init__((jit, fn, options))
-        self._static = positions_and_names(fn, options, "static")
-        positions_and_names(fn, options, "donate")  # refuses unknown ones now
+        super().__init__(Recipe(jit, fn, options))
+        self._static = chosen_arguments(fn, options, "static")
+        chosen_arguments(fn, options, "donate")  # refuses unknown ones now
         self._has_static = any(self._static)
         self._is_method = is_method(fn)
+        #: By the signature of a call, a trace for each configuration, the latest used first.
         self._traces: dict[Hashable, tuple[CachedTrace, ...]] = {}
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        # The warm path. It is spelled out here, since each call of a helper would add 3% to it.
         try:
             key: Hashable = ()
-            arrays: Sequence[Any] = ()
+            arrays: Sequence[object] = ()
             if args or kwargs:
                 key, arrays = self._signature(args, kwargs, [])
             if _open_frame() is None and current_trace() is EAGER:
@@ -65,7 +64,7 @@ class Jitted(Transformed, Generic[P, R]):
                 if traces:
                     trace = traces[0]
                     guards, program = trace.guards, trace.program
-                    is_current = guards.checked_at == epochs.structure and not guards.unannounced
+                    is_current = guards.checked_at == epochs.structure and not guards.polled
                     if program is not None and (is_current or guards.hold_outside_frames()):
                         try:
                             outputs = program.run(arrays)
@@ -77,11 +76,13 @@ class Jitted(Transformed, Generic[P, R]):
             hide_frames(error)
             raise
 
-    def _signature(self, args: Any, kwargs: Any, held: list[Any]) -> tuple[Hashable, list[Any]]:
+    def _signature(
+        self, args: Args, kwargs: Kwargs, held: list[object]
+    ) -> tuple[Hashable, list[object]]:
         """The cache key and the arrays of a call. Most calls need no pytree flattened."""
         if not kwargs and not (self._has_static and args):
-            key: list[Any] = []
-            arrays = []
+            key: list[object] = []
+            arrays: list[object] = []
             for arg in args:
                 kind = type(arg)
                 if kind in _array_types:
@@ -106,51 +107,59 @@ class Jitted(Transformed, Generic[P, R]):
         split = self._split(args, kwargs)
         return split.key(held), split.arrays
 
-    def _split(self, args: Any, kwargs: Any) -> Split:
+    def _split(self, args: Args, kwargs: Kwargs) -> Split:
         if self._has_static or self._is_method:
             args, kwargs = mark_static(args, kwargs, *self._static, self._is_method)
         # JAX sorts keywords, but the function may depend on their order.
         return Split((args, [{name: value} for name, value in kwargs.items()]))
 
-    def _call_cold(self, args: Any, kwargs: Any) -> Any:
+    def _call_cold(self, args: Args, kwargs: Kwargs) -> Any:
         if _jax.jit_is_disabled():
             with all_or_nothing():
-                return self.recipe[1](*args, **kwargs)
-        trace, arrays, _alive = self._trace_for(args, kwargs)
+                return self.recipe.fn(*args, **kwargs)
+        held: list[object] = []  # what the result needs stays alive until it is built
+        trace, arrays = self._trace_for(args, kwargs, held)
         is_eager = current_frame() is None and current_trace() is EAGER
         if is_eager and trace.is_reusable:
             return trace.build(trace.compiled().run_first(arrays))
         return trace.build(trace.call_through_frames(arrays))
 
-    def _trace_for(self, args: Any, kwargs: Any) -> tuple[CachedTrace, list[Any], Any]:
-        held: list[Any] = []
+    def _trace_for(
+        self, args: Args, kwargs: Kwargs, held: list[object]
+    ) -> tuple[CachedTrace, list[object]]:
+        """A trace that suits this call, from the cache or new, and the call's arrays."""
         key, arrays = self._signature(args, kwargs, held)
-        config, frame = _jax.config_token(), current_frame()
-        known = self._traces.get(key, ()) if caching.get() else ()
-        for trace in known:
-            guards = trace.guards
-            if trace.config is config and (
-                guards.hold_outside_frames() if frame is None else guards.hold(frame)
-            ):
-                guards.replay()
-                break
-        else:
-            split, evict = (
-                self._split(args, kwargs),
-                functools.partial(_evict, weakref.ref(self), key),
-            )
-            trace = CachedTrace(self.recipe, split.check(), held, evict)
+        trace = self._cached(key) if caching.get() else None
+        if trace is None:
+            evict = functools.partial(_evict, weakref.ref(self), key)
+            trace = CachedTrace(self.recipe, self._split(args, kwargs).check(), held, evict)
         if trace.is_reusable and caching.get():
-            others = [old for old in self._traces.pop(key, ()) if old is not trace]
-            self._traces[key] = (trace, *others)[:_MOST_CONFIGURATIONS]
-            if len(self._traces) > _MOST_SIGNATURES:
-                self._traces.pop(next(iter(self._traces.copy())), None)
-        return trace, arrays, held
+            self._remember(key, trace)
+        return trace, arrays
+
+    def _cached(self, key: Hashable) -> CachedTrace | None:
+        config, frame = _jax.config_token(), current_frame()
+        for trace in self._traces.get(key, ()):
+            guards = trace.guards
+            if trace.config is not config:
+                continue
+            if guards.hold_outside_frames() if frame is None else guards.hold(frame):
+                guards.replay()
+                return trace
+        return None
+
+    def _remember(self, key: Hashable, trace: CachedTrace) -> None:
+        # A dict keeps the order of insertion, so its first key is the one used longest ago.
+        others = [old for old in self._traces.pop(key, ()) if old is not trace]
+        self._traces[key] = (trace, *others)[:_MOST_CONFIGURATIONS]
+        if len(self._traces) > _MOST_SIGNATURES:
+            oldest = next(iter(self._traces.copy()))  # another thread may be changing the dict
+            self._traces.pop(oldest, None)
 
     @api_boundary
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program for these arguments, to inspect. Variables are among its inputs."""
-        trace, arrays, _ = self._trace_for(args, kwargs)
+        trace, arrays = self._trace_for(args, kwargs, [])
         return trace.compiled().lower(arrays)
 
     def clear_cache(self) -> None:
@@ -181,7 +190,7 @@ class _BoundJitted(functools.partial[Any]):
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(types.MethodType(self.func, self.args[0]))
 
-    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         return self.__func__.lower(self.__self__, *args, **kwargs)
 
     def clear_cache(self) -> None:
@@ -210,7 +219,8 @@ _OPTIONS = {
 def jit(fun: Callable[P, R], /, **options: Any) -> Jitted[P, R]: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(fun: Any = None, /, **options: Any) -> Any:
+@public
+def jit(fun: Function | None = None, /, **options: Any) -> Any:
     """Compile a function that reads and writes variables.
 
     Variables and modules among the arguments are passed by reference. The function is traced again
@@ -221,19 +231,44 @@ def jit(fun: Any = None, /, **options: Any) -> Any:
         **options: As in `jax.jit`: `static_argnums`, `static_argnames`, `donate_argnums`,
             `donate_argnames`, `in_shardings`, `out_shardings`, `keep_unused`, `inline` and
             `compiler_options`. They apply to arrays; variables keep their own sharding.
+
+    Examples:
+        >>> total = sv.Variable(0.0)
+        >>> @sv.jit
+        ... def add(x):
+        ...     total.value += x
+        >>> add(1.0)
+        >>> add(2.0)
+        >>> print(total.value)
+        3.0
     """
     for name in options.keys() - _OPTIONS:
         raise TypeError(f"sv.jit has no option {name!r}. It takes {', '.join(sorted(_OPTIONS))}.")
     return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
 
 
-def compiled_by_function(implementation: Callable[..., Any]) -> Callable[..., Any]:
-    """Cache `implementation(functions, options, *operands)`, as `lax.scan` caches its bodies."""
-    jitted = Jitted(implementation, {"static_argnums": (1,)})
+def cached_when_eager(fn: Function, **options: Any) -> Function:
+    """`fn`, which stages a user's function, made to do so only once for calls from eager code.
 
-    def call(functions: tuple[Any, ...], options: tuple[Any, ...], *operands: Any) -> Any:
-        if _jax.is_staging() or _jax.jit_is_disabled():
-            return implementation(functions, options, *operands)
-        return jitted(tuple(map(ById, functions)), options, *operands)
+    While JAX is staging, `fn` becomes part of a larger program that has its own cache. With
+    `jax.disable_jit()` it has to run at every call.
+    """
+    jitted = Jitted(fn, options)
+
+    def call(*args: object, **kwargs: object) -> object:
+        is_eager = not _jax.is_staging() and not _jax.jit_is_disabled()
+        return (jitted if is_eager else fn)(*args, **kwargs)
 
     return call
+
+
+def compiled_by_function(implementation: Function) -> Function:
+    """Cache `implementation(functions, options, *operands)`, as `lax.scan` caches its bodies."""
+
+    @functools.wraps(implementation)
+    def unmarked(functions: Sequence[object], options: Hashable, *operands: object) -> object:
+        bare = tuple(f.value if isinstance(f, ById) else f for f in functions)
+        return implementation(bare, options, *operands)
+
+    cached = cached_when_eager(unmarked, static_argnums=1)
+    return lambda functions, *others: cached(tuple(map(ById, functions)), *others)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +16,53 @@ from statevar.core.access import all_or_nothing
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Binding, Cell, next_serial
 from statevar.core.frames import Frame
-from statevar.errors import ShapeError
-from statevar.graph.blueprint import is_stateful, take_apart
-from statevar.transforms.arguments import Split
-from statevar.transforms.capture import commit, read_all
-from statevar.transforms.carry import Carry, like
-from statevar.transforms.jit import compiled_by_function
-from statevar.transforms.lanes import (
+from statevar.engine.arguments import Split
+from statevar.engine.blueprint import take_apart
+from statevar.engine.capture import commit, read_all
+from statevar.engine.carry import Carry, like
+from statevar.engine.lanes import (
     checked_axis,
     common_length,
     refuse_loose_arrays,
     splittable_cells,
     values_of_outer,
 )
+from statevar.errors import ShapeError
+from statevar.graph.callables import Function, function_name
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import is_stateful
+from statevar.pickles import public
+from statevar.transforms.jit import compiled_by_function
 from statevar.transforms.progress import scan_with_bar
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 C = TypeVar("C")
+Arrays = list[jax.Array]
 
 
+class _ScanOptions(NamedTuple):
+    #: Calls the user's function as a scan's body. A closure would be a new cache key at each call.
+    call_body: Callable[[Function, PyTree, PyTree], tuple[PyTree, PyTree]]
+    length: int | None
+    reverse: bool = False
+    unroll: int | bool = 1
+    remat: bool = False
+    progress_bar: bool = False
+
+
+@public
 @api_boundary
 def scan(
     f: Callable[[C, Any], tuple[C, Any]],
     init: C,
-    xs: Any = None,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     *,
     remat: bool = False,
     progress_bar: bool = False,
-) -> tuple[C, Any]:
+) -> tuple[C, PyTree]:
     """As `jax.lax.scan`, for a body that reads and writes variables.
 
     Args:
@@ -59,92 +75,115 @@ def scan(
         unroll: As in `jax.lax.scan`.
         remat: Whether to recompute each step in the backward pass, to save memory.
         progress_bar: Whether to show a bar while the compiled loop runs.
+
+    Examples:
+        >>> steps = sv.Variable(0.0)
+        >>> def body(total, x):
+        ...     steps.value += 1
+        ...     return total + x, total
+        >>> print(*sv.scan(body, 0.0, jnp.array([1.0, 2.0, 3.0])), steps.value)
+        6.0 [0. 1. 3.] 3.0
     """
     require_callable(f, "scan")
-    return _scan((f,), (_with_carry, length, reverse, unroll, remat, progress_bar), init, xs)
+    options = _ScanOptions(_with_carry, length, reverse, unroll, remat, progress_bar)
+    return _scan((f,), options, init, xs)
 
 
+@public
 @api_boundary
 def for_loop(
     f: Callable[[Any], Any],
-    xs: Any = None,
+    xs: PyTree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
     *,
     remat: bool = False,
     progress_bar: bool = False,
-) -> Any:
-    """A `scan` with no carry: the stacked results of `f(x)` for each `x` in `xs`."""
+) -> PyTree:
+    """A `scan` with no carry: the stacked results of `f(x)` for each `x` in `xs`.
+
+    Examples:
+        >>> total = sv.Variable(0.0)
+        >>> def step(x):
+        ...     total.value += x
+        ...     return total.value
+        >>> print(sv.for_loop(step, jnp.array([1.0, 2.0, 3.0])))
+        [1. 3. 6.]
+    """
     require_callable(f, "for_loop")
-    return _scan((f,), (_without_carry, length, reverse, unroll, remat, progress_bar), None, xs)[1]
+    options = _ScanOptions(_without_carry, length, reverse, unroll, remat, progress_bar)
+    _, ys = _scan((f,), options, None, xs)
+    return ys
 
 
-def _with_carry(f: Any, carry: Any, x: Any) -> Any:
+def _with_carry(f: Function, carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
     result = f(carry, x)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise TypeError(f"The body of a scan must return (carry, y), but got {result!r}.")
-    return result
+    return result[0], result[1]
 
 
-def _without_carry(f: Any, carry: None, x: Any) -> Any:
+def _without_carry(f: Function, carry: None, x: PyTree) -> tuple[None, PyTree]:
     return None, f(x)
 
 
-def _counting(f: Any, carry: Any, _: None) -> Any:
+def _with_counter(f: Function, carry: PyTree, _: None) -> tuple[PyTree, None]:
     i, value = carry
     return (i + 1, f(i, value)), None
 
 
 @compiled_by_function
-def _scan(functions: Any, options: Any, init: Any, xs: Any) -> Any:
-    (f,), (adapt, length, reverse, unroll, remat, progress_bar) = functions, options
+def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs: PyTree) -> PyTree:
+    (f,) = functions
     inputs = Split(xs).check("loop input")
-    targets = [leaf for leaf in inputs.leaves if is_stateful(leaf)]
-    sliced = splittable_cells(targets)
-    length = _length(length, inputs.arrays, sliced)
+    sliced = splittable_cells([leaf for leaf in inputs.leaves if is_stateful(leaf)])
+    length = _length(options.length, inputs.arrays, sliced)
     if _jax.jit_is_disabled() and length:
-        steps = range(length)[:: -1 if reverse else 1]
-        return _scan_in_python(lambda carry, x: adapt(f, carry, x), init, inputs, sliced, steps)
+        return _scan_in_python(f, options, init, inputs, sliced, length)
     carry = Carry(init, sliced)
-    n = len(carry.arrays)
+    count = len(carry.arrays)
 
-    def step(*arrays: Any) -> Any:
+    def step(*arrays: jax.Array) -> tuple[Arrays, PyTree]:
         since = next_serial()
-        new, y = adapt(f, carry.split.join(arrays[:n]), inputs.join(arrays[n:]))
+        new, y = options.call_body(f, carry.split.join(arrays[:count]), inputs.join(arrays[count:]))
         return carry.arrays_of(new), values_of_outer(y, since)
 
-    step.__name__ = getattr(f, "__name__", "body")
+    step.__name__ = function_name(f)
     staged, _outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
     refuse_loose_arrays(staged.blueprint.loose.values())
-    stacks = set(sliced)
-    carried = [cell for cell in staged.writes if cell not in stacks]
-    restacked = [cell for cell in staged.writes if cell in stacks]
+    # A variable from `xs` goes in and out row by row. Any other that is written is carried, and
+    # the rest are constants of the loop.
+    is_sliced = set(sliced).__contains__
+    carried = [cell for cell in staged.writes if not is_sliced(cell)]
+    read_by_row = list(filter(is_sliced, staged.reads))
+    written_by_row = list(filter(is_sliced, staged.writes))
     values = read_all(staged.reads)
-    rows = [cell for cell in staged.reads if cell in stacks]
 
-    def body(state: Any, x: Any) -> Any:
-        current = dict(zip((*carried, *rows), (*state[0], *x[0]), strict=True))
-        writes, outputs = staged(values | current, [*state[1], *x[1]])
-        new = like([writes[cell] for cell in carried], state[0]), like(outputs[:n], state[1])
-        return new, ([writes[cell] for cell in restacked], outputs[n:])
+    def body(old: tuple[Arrays, Arrays], x: tuple[Arrays, Arrays]) -> PyTree:
+        (state, carry_arrays), (rows, x_arrays) = old, x
+        current = dict(zip((*carried, *read_by_row), (*state, *rows), strict=True))
+        writes, outputs = staged(values | current, [*carry_arrays, *x_arrays])
+        new_state = like([writes[cell] for cell in carried], state)
+        new_rows = [writes[cell] for cell in written_by_row]
+        return (new_state, like(outputs[:count], carry_arrays)), (new_rows, outputs[count:])
 
-    loop: Any = scan_with_bar if progress_bar else jax.lax.scan
-    with jax.disable_jit(False):
+    loop: Function = scan_with_bar if options.progress_bar else jax.lax.scan
+    with jax.disable_jit(False):  # JAX's own Python loop cannot give the results of no steps
         (state, arrays), (stacked, ys) = loop(
-            jax.checkpoint(body, prevent_cse=False) if remat else body,
+            jax.checkpoint(body, prevent_cse=False) if options.remat else body,
             ([carry.first_value(cell) for cell in carried], carry.arrays),
-            ([values[cell] for cell in rows], inputs.arrays),
+            ([values[cell] for cell in read_by_row], inputs.arrays),
             length=length,
-            reverse=reverse,
-            unroll=unroll,
+            reverse=options.reverse,
+            unroll=options.unroll,
         )
-    commit(dict(zip((*carried, *restacked), (*state, *stacked), strict=True)))
-    _, ys = staged.blueprint.build([*arrays, *ys], [None] * n + [0] * len(ys))
+    commit(dict(zip((*carried, *written_by_row), (*state, *stacked), strict=True)))
+    _, ys = staged.blueprint.build([*arrays, *ys], [None] * count + [0] * len(ys))
     return carry.split.join(arrays), ys
 
 
-def _length(given: int | None, arrays: list[Any], sliced: list[Cell]) -> int:
+def _length(given: int | None, arrays: Arrays, sliced: list[Cell]) -> int:
     lengths: list[tuple[object, int]] = [] if given is None else [("length", operator.index(given))]
     lengths += [(cell, access.typed(cell).aval.shape[checked_axis(cell, 0)]) for cell in sliced]
     for array in arrays:
@@ -156,42 +195,60 @@ def _length(given: int | None, arrays: list[Any], sliced: list[Cell]) -> int:
     return common_length(lengths, "scan")
 
 
-def _scan_in_python(step: Any, carry: Any, inputs: Split, sliced: list[Cell], steps: range) -> Any:
+def _scan_in_python(
+    f: Function,
+    options: _ScanOptions,
+    carry: PyTree,
+    inputs: Split,
+    sliced: list[Cell],
+    length: int,
+) -> tuple[PyTree, PyTree]:
     """Under `jax.disable_jit()` the body runs at each step, on concrete values."""
-    outputs = {}
+    outputs: list[Arrays] = [[]] * length
     with all_or_nothing():
-        for i in steps:
+        for i in reversed(range(length)) if options.reverse else range(length):
             stacks = read_all(sliced)
             with Frame() as frame:
                 for cell, stack in stacks.items():
                     layout = access.typed(cell).layout.without_axis(0)
-                    frame.bindings[cell] = Binding(stack[i], _jax.row_aval(stack.aval), layout)
-                carry, y = step(carry, inputs.join([jnp.asarray(x)[i] for x in inputs.arrays]))
-                outputs[i], blueprint, _outer = take_apart(
-                    values_of_outer(y, frame.opened), frame.opened
-                )
+                    frame.bindings[cell] = Binding(stack[i], jax.typeof(stack[i]), layout)
+                x = inputs.join([jnp.asarray(array)[i] for array in inputs.arrays])
+                carry, y = options.call_body(f, carry, x)
+                y = values_of_outer(y, frame.opened)
+                outputs[i], blueprint, _outer = take_apart(y, frame.opened)
                 writes = frame.writes()
-            commit({c: stacks[c].at[i].set(v) if c in stacks else v for c, v in writes.items()})
-    ys = [jnp.stack(column) for column in zip(*(outputs[i] for i in sorted(outputs)), strict=True)]
+            for cell in stacks.keys() & writes.keys():
+                writes[cell] = stacks[cell].at[i].set(writes[cell])
+            commit(writes)
+    ys = [jnp.stack(column) for column in zip(*outputs, strict=True)]
     return carry, blueprint.build(ys, [0] * len(ys))
 
 
+@public
 @api_boundary
 def while_loop(cond_fun: Callable[[C], Any], body_fun: Callable[[C], C], init_val: C) -> C:
-    """As `jax.lax.while_loop`. Writes in the condition are kept, the last test's too."""
+    """As `jax.lax.while_loop`. Writes in the condition are kept, the last test's too.
+
+    Examples:
+        >>> size = sv.Variable(1.0)
+        >>> def double(count):
+        ...     size.value *= 2
+        ...     return count + 1
+        >>> print(sv.while_loop(lambda count: size < 100, double, 0), size.value)
+        7 128.0
+    """
     require_callable(cond_fun, "while_loop")
     require_callable(body_fun, "while_loop")
-    return _while((cond_fun, body_fun), (False,), init_val)
+    return _while((cond_fun, body_fun), "while_loop", init_val)
 
 
 @compiled_by_function
-def _while(functions: Any, options: Any, init: Any) -> Any:
-    if options[0]:  # a `fori_loop` whose bounds are traced
-        functions = _counted(*functions)
-    test, advance = functions
+def _while(functions: Sequence[Function], transform: str, init: PyTree) -> PyTree:
+    test, advance = _counting(*functions) if transform == "fori_loop" else functions
     if not _jax.jit_is_disabled():
         return _staged_while(test, advance, init, None)
     with all_or_nothing():
+        # Under `vmap` the condition may become traced at any pass. The rest is then staged.
         while not isinstance(going := unwrap(test(init)), _jax.Tracer):
             if not going:
                 return init
@@ -199,11 +256,22 @@ def _while(functions: Any, options: Any, init: Any) -> Any:
         return _staged_while(test, advance, init, going)
 
 
-def _counted(f: Any) -> tuple[Any, Any]:
-    return lambda s: s[0] < s[1], lambda s: (s[0] + 1, s[1], f(s[0], s[2]))
+def _counting(f: Function) -> tuple[Function, Function]:
+    """The test and the body of a `fori_loop`, on a carry of `(i, upper, value)`."""
+
+    def test(carry: PyTree) -> jax.Array:
+        i, upper, _ = carry
+        return i < upper
+
+    def advance(carry: PyTree) -> PyTree:
+        i, upper, value = carry
+        return i + 1, upper, f(i, value)
+
+    return test, advance
 
 
-def _staged_while(test: Any, advance: Any, init: Any, going: Any) -> Any:
+def _staged_while(test: Function, advance: Function, init: PyTree, going: object) -> PyTree:
+    """`going` is the result of the first test, or None if that has not run yet."""
     carry = Carry(init)
     body, _ = carry.stage(lambda *arrays: carry.arrays_of(advance(carry.split.join(arrays))), [])
     condition, _ = carry.stage_condition(lambda *arrays: unwrap(test(carry.split.join(arrays))))
@@ -215,7 +283,7 @@ def _staged_while(test: Any, advance: Any, init: Any, going: Any) -> Any:
         state |= writes
 
     # The test runs at the end of each pass, since JAX's own condition cannot write.
-    def one_pass(loop: Any) -> Any:
+    def one_pass(loop: tuple[jax.Array, Arrays, Arrays]) -> tuple[jax.Array, Arrays, Arrays]:
         going, old, arrays = loop
         state = dict(zip(carried, old, strict=True))
         writes, outputs = body(fixed | state, arrays)
@@ -223,13 +291,14 @@ def _staged_while(test: Any, advance: Any, init: Any, going: Any) -> Any:
         writes, again = condition(fixed | state, outputs)
         return like(again, [going])[0], like(list((state | writes).values()), old), outputs
 
-    start = going, list(state.values()), carry.arrays
+    start: PyTree = going, list(state.values()), carry.arrays
     with jax.disable_jit(False):
         _, final, arrays = jax.lax.while_loop(lambda loop: loop[0], one_pass, start)
     commit(dict(zip(carried, final, strict=True)))
     return carry.split.join(arrays)
 
 
+@public
 @api_boundary
 def fori_loop(
     lower: Any,
@@ -239,14 +308,23 @@ def fori_loop(
     *,
     unroll: int | bool | None = None,
 ) -> C:
-    """As `jax.lax.fori_loop`: a `scan` if the bounds are concrete, else a `while_loop`."""
+    """As `jax.lax.fori_loop`: a `scan` if the bounds are concrete, else a `while_loop`.
+
+    Examples:
+        >>> total = sv.Variable(0.0)
+        >>> sv.fori_loop(0, 4, lambda i, _: total.update(total + i), None)
+        >>> print(total.value)
+        6.0
+    """
     require_callable(body_fun, "fori_loop")
     lower, upper = unwrap(lower), unwrap(upper)
     if isinstance(lower, _jax.Tracer) or isinstance(upper, _jax.Tracer):
         if unroll not in (None, False, 1):
             raise ValueError("unroll needs bounds that are known while tracing.")
         lower = jnp.asarray(lower, jnp.result_type(lower, upper))
-        return _while((body_fun,), (True,), (lower, upper, init_val))[2]
+        _, _, result = _while((body_fun,), "fori_loop", (lower, upper, init_val))
+        return result
     length = max(operator.index(upper) - operator.index(lower), 0)
-    options = _counting, length, False, unroll or 1, False, False
-    return _scan((body_fun,), options, (lower, init_val), None)[0][1]
+    options = _ScanOptions(_with_counter, length, unroll=unroll or 1)
+    (_, result), _ = _scan((body_fun,), options, (lower, init_val), None)
+    return result

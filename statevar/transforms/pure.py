@@ -2,42 +2,59 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from statevar.core.cell import Binding, Cell
 from statevar.core.frames import Frame, peek
 from statevar.core.stack import VariableStack
+from statevar.engine.lanes import values_of_outer
 from statevar.errors import StateError
+from statevar.graph.callables import Recipe
 from statevar.graph.filters import variables
-from statevar.transforms.lanes import values_of_outer
-from statevar.transforms.wrapper import transformed
+from statevar.graph.paths import Target
+from statevar.pickles import public
+from statevar.transforms.wrapper import Transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@public
 def pure(
-    fn: Callable[P, R], target: Any
+    fn: Callable[P, R], target: Target
 ) -> Callable[Concatenate[dict[str, Any], P], tuple[dict[str, Any], R]]:
     """Turn `fn` into `g(values, *args) -> (new_values, output)`, which changes no variable.
 
     `values` is as `sv.variables(target).dict_data()`. Touching any other variable is an error.
+
+    Examples:
+        >>> total = sv.Variable(0.0)
+        >>> add = sv.pure(lambda x: total.update(total + x), {"total": total})
+        >>> values, _ = jax.jit(add)({"total": jnp.float32(1)}, 2.0)
+        >>> print(values["total"], total.value)
+        3.0 0.0
     """
 
-    def run(values: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if fn is None:
+        return functools.partial(pure, target=target)
+
+    def run(values: dict[str, Any], /, *args: Any, **kwargs: Any) -> object:
         members = variables(target)
         with _PureFrame(members) as frame:
             members.assign(values)
             output = values_of_outer(fn(*args, **kwargs), frame.opened)
             return members.dict_data(), output
 
-    wrapped = transformed(pure, fn, run, target=target)
+    wrapped = Transformed(Recipe(pure, fn, {"target": target}), run)
     vars(wrapped).pop("__wrapped__", None)  # the signature is not that of `fn`
     return wrapped
 
 
 class _PureFrame(Frame):
+    """It has a binding for each member, and never asks the frames around it for a value."""
+
     commits = False
 
     def __init__(self, members: VariableStack) -> None:

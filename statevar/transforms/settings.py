@@ -1,22 +1,14 @@
-"""The switches for donation and packing."""
+"""`configure`: turning off what makes compiled functions fast."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 
-from statevar.core.cell import epochs, next_serial
-
-
-@dataclasses.dataclass
-class _Settings:
-    donation: bool = True
-    packing: bool = True
+from statevar.pickles import public
+from statevar.runtime.settings import settings
 
 
-settings = _Settings()
-
-
+@public
 def configure(
     *, donation: bool | None = None, packing: bool | None = None
 ) -> contextlib.AbstractContextManager[object]:
@@ -24,17 +16,18 @@ def configure(
 
     The change takes effect at once, and compiled functions are traced again. In a `with`
     statement it is undone at the end of the block.
+
+    Examples:
+        >>> total = sv.Variable(0.0)
+        >>> with sv.configure(donation=False, packing=False):
+        ...     sv.jit(total.update)(1.0)
+        >>> print(total.value)
+        1.0
     """
     undo = contextlib.ExitStack()
-    undo.callback(_apply, settings.donation, settings.packing)
-    _apply(
+    undo.callback(settings.change, settings.donation, settings.packing)
+    settings.change(
         settings.donation if donation is None else bool(donation),
         settings.packing if packing is None else bool(packing),
     )
     return undo
-
-
-def _apply(donation: bool, packing: bool) -> None:
-    if (donation, packing) != (settings.donation, settings.packing):
-        settings.donation, settings.packing = donation, packing
-        epochs.traces = epochs.structure = next_serial()

@@ -3,85 +3,59 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 
 from statevar import _jax
 from statevar.core import access
 from statevar.core.access import all_or_nothing
-from statevar.transforms.arguments import Split, as_tuple, mark_static
-from statevar.transforms.capture import Staged, StagingFrame, commit, stage
-from statevar.transforms.jit import Jitted
+from statevar.engine.arguments import Args, Kwargs, Split, as_tuple, mark_static
+from statevar.engine.capture import Staged, StagingFrame, commit, named, stage
+from statevar.graph.callables import Function, Recipe, function_name, is_method
+from statevar.graph.trees import PyTree
+from statevar.pickles import public
+from statevar.runtime.jit_options import chosen_arguments
+from statevar.transforms.jit import cached_when_eager
 from statevar.transforms.wrapper import (
+    Transformed,
     api_boundary,
-    is_method,
     keeps_parameters,
     keeps_signature,
-    transformed,
 )
 
 R = TypeVar("R")
 
 
-def _stage_call(
-    fn: Any, args: Any, kwargs: Any, static: Any, commits: bool
-) -> tuple[Staged, list[Any], list[Any]]:
-    """The staged call, its array arguments, and the outer objects in its result."""
-    split = Split(mark_static(args, kwargs, as_tuple(static), (), is_method(fn))).check()
+class _StagedCall(NamedTuple):
+    staged: Staged
+    arrays: list[object]
+    #: The outer objects in the result, which must live until that is built.
+    outer: list[object]
 
-    def call(*arrays: Any) -> Any:
+    def result_shapes(self) -> PyTree:
+        return self.staged.blueprint.build([_struct(aval) for aval in self.staged.out_avals])
+
+
+def _stage_call(
+    fn: Function,
+    args: Args,
+    kwargs: Kwargs,
+    *,
+    commits: bool,
+    positions: Sequence[int] | frozenset[int] = (),
+    names: Sequence[str] | frozenset[str] = (),
+) -> _StagedCall:
+    """`positions` and `names` say which arguments are static."""
+    split = Split(mark_static(args, kwargs, positions, names, is_method(fn))).check()
+
+    def call(*arrays: jax.Array) -> object:
         args, kwargs = split.join(arrays)
         return fn(*args, **kwargs)
 
-    call.__name__ = getattr(fn, "__name__", "function")
-    staged, outer = stage(call, split.arrays, StagingFrame(commits))
-    return staged, split.arrays, outer
-
-
-@keeps_signature
-def remat(
-    fun: Any = None,
-    *,
-    prevent_cse: bool = True,
-    policy: Callable[..., bool] | None = None,
-    static_argnums: int | Sequence[int] = (),
-) -> Any:
-    """As `jax.checkpoint`. The backward pass computes the function again, but not its writes."""
-    options = {name: value for name, value in locals().items() if name != "fun"}
-
-    @functools.wraps(fun, updated=())
-    def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        staged, arrays, _outer = _stage_call(fun, args, kwargs, static_argnums, commits=True)
-
-        values = [access.read(cell) for cell in staged.reads]
-        state, outputs = jax.checkpoint(staged.on_lists, prevent_cse=prevent_cse, policy=policy)(
-            values, arrays
-        )
-        commit(dict(zip(staged.writes, state, strict=True)))
-        return staged.blueprint.build(outputs)
-
-    cached = fun and Jitted(checkpointed, {"static_argnums": static_argnums})
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if _jax.jit_is_disabled():
-            with all_or_nothing():
-                return fun(*args, **kwargs)
-        return (checkpointed if _jax.is_staging() else cached)(*args, **kwargs)
-
-    return transformed(remat, fun, run, **options)
-
-
-@api_boundary
-def eval_shape(fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
-    """As `jax.eval_shape`. No variable changes, and those made inside come back abstract."""
-    staged, _, _outer = _stage_call(fun, args, kwargs, (), commits=False)
-    return _result_shapes(staged)
-
-
-def _result_shapes(staged: Staged) -> Any:
-    return staged.blueprint.build([_struct(aval) for aval in staged.out_avals])
+    staged, outer = stage(named(call, function_name(fn)), split.arrays, StagingFrame(commits))
+    return _StagedCall(staged, split.arrays, outer)
 
 
 def _struct(aval: _jax.Aval) -> jax.ShapeDtypeStruct:
@@ -89,31 +63,97 @@ def _struct(aval: _jax.Aval) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
+@public
+@keeps_signature
+def remat(
+    fun: Function | None = None,
+    *,
+    prevent_cse: bool = True,
+    policy: Callable[..., bool] | None = None,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+) -> Function:
+    """As `jax.checkpoint`. The backward pass computes the function again, but not its writes.
+
+    Examples:
+        >>> calls = sv.Variable(0.0)
+        >>> @sv.remat
+        ... def square(x):
+        ...     calls.value += 1
+        ...     return x * x
+        >>> print(sv.grad(square)(3.0), calls.value)
+        6.0 1.0
+    """
+    options = {name: value for name, value in locals().items() if name != "fun"}
+    if not static_argnames:  # model files store the options, and earlier releases lack this one
+        del options["static_argnames"]
+    if fun is None:
+        return functools.partial(remat, **options)
+    positions, names = chosen_arguments(fun, options, "static")
+
+    @functools.wraps(fun, updated=())
+    def checkpointed(*args: object, **kwargs: object) -> object:
+        if _jax.jit_is_disabled():
+            with all_or_nothing():
+                return fun(*args, **kwargs)
+        call = _stage_call(fun, args, kwargs, commits=True, positions=positions, names=names)
+        staged = call.staged
+        values = [access.read(cell) for cell in staged.reads]
+        recomputed = jax.checkpoint(staged.on_lists, prevent_cse=prevent_cse, policy=policy)
+        state, outputs = recomputed(values, call.arrays)
+        commit(dict(zip(staged.writes, state, strict=True)))
+        return staged.blueprint.build(outputs)
+
+    run = cached_when_eager(checkpointed, static_argnums=positions, static_argnames=names)
+    return Transformed(Recipe(remat, fun, options), run)
+
+
+@public
+@api_boundary
+def eval_shape(fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    """As `jax.eval_shape`. No variable changes, and those made inside come back abstract.
+
+    Examples:
+        >>> sv.eval_shape(lambda: sv.TrainVar((1000, 1000)))
+        TrainVar(float32[1000, 1000], abstract)
+    """
+    return _stage_call(fun, args, kwargs, commits=False).result_shapes()
+
+
+@public
 @keeps_parameters
 def make_jaxpr(
-    fun: Any = None,
+    fun: Function | None = None,
     static_argnums: int | Sequence[int] = (),
-    axis_env: Sequence[tuple[Any, int]] | None = None,
+    axis_env: Sequence[tuple[Hashable, int]] | None = None,
     return_shape: bool = False,
-) -> Any:
+) -> Function:
     """As `jax.make_jaxpr`. No variable changes.
 
     The jaxpr takes the variables that are read and then the array arguments. It gives the
     variables that are written and then the outputs.
+
+    Examples:
+        >>> total = sv.Variable(0.0)
+        >>> jaxpr = sv.make_jaxpr(lambda x: total.update(total + x))(jnp.float32(1))
+        >>> [equation.primitive.name for equation in jaxpr.eqns]
+        ['add']
     """
     options = {name: value for name, value in locals().items() if name != "fun"}
+    if fun is None:
+        return functools.partial(make_jaxpr, **options)
+    positions = as_tuple(static_argnums)
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        found: list[Any] = []
+    def run(*args: object, **kwargs: object) -> object:
+        calls: list[_StagedCall] = []
 
         def stage_with_axes() -> None:
-            found.extend(_stage_call(fun, args, kwargs, static_argnums, commits=False))
+            calls.append(_stage_call(fun, args, kwargs, commits=False, positions=positions))
 
-        jax.make_jaxpr(stage_with_axes, axis_env=axis_env)()
-        staged, arrays, _outer = found
+        jax.make_jaxpr(stage_with_axes, axis_env=axis_env)()  # JAX's only way to bind named axes
+        (call,) = calls
+        types = [access.typed(cell).aval for cell in call.staged.reads]
+        jaxpr = jax.make_jaxpr(call.staged.on_lists, axis_env=axis_env)(types, call.arrays)
+        return (jaxpr, call.result_shapes()) if return_shape else jaxpr
 
-        types = [access.typed(cell).aval for cell in staged.reads]
-        jaxpr = jax.make_jaxpr(staged.on_lists, axis_env=axis_env)(types, arrays)
-        return (jaxpr, _result_shapes(staged)) if return_shape else jaxpr
-
-    return transformed(make_jaxpr, fun, run, **options)
+    return Transformed(Recipe(make_jaxpr, fun, options), run)

@@ -14,8 +14,11 @@ import numpy as np
 import pytest
 
 import statevar as sv
+from statevar._jax import fingerprint
 from statevar.core import access
-from statevar.transforms import batching, buffers, executable, fingerprint, guards
+from statevar.engine import guards
+from statevar.runtime import buffers, executable, ports
+from statevar.transforms import batching
 from tests.differential import oracle, programs, subject
 
 ERRORS = {"fail": subject.Planned, "lane": sv.TraceError, "size": sv.ShapeError}
@@ -33,7 +36,7 @@ def tuned(on):
     """These programs are tiny, so the thresholds are lowered until they pack and donate."""
     sizes = {"PACK_FROM_COUNT": 2, "PACK_UP_TO_BYTES": 16, "DONATE_FROM_BYTES": 4}
     sizes["FEWEST_OF_ONE_FORMULA"] = 2
-    with sv.configure(donation=on, packing=on), mock.patch.multiple(executable, **sizes):
+    with sv.configure(donation=on, packing=on), mock.patch.multiple(ports, **sizes):
         yield
 
 

@@ -167,3 +167,54 @@ def test_a_layer_that_is_held_only_through_a_callable_is_pointed_out(wrap):
         sv.variables(root)
     root.layer = layer
     assert list(sv.variables(root)) == ["layer.w"]
+
+
+def chain(length, *, listed):
+    layers = [Box(w=sv.TrainVar(float(i))) for i in range(length)]
+    for before, layer in itertools.pairwise(layers):
+        before.next, layer.previous = [layer], before
+    return Box(layers=layers) if listed else layers[0]
+
+
+def weights_along(model):
+    layer, found = model.layers[0] if hasattr(model, "layers") else model, []
+    while hasattr(layer, "next"):
+        assert layer.next[0].previous is layer
+        found.append(layer.w)
+        (layer,) = layer.next
+    return [*found, layer.w]
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_long_chains_of_layers_need_no_recursion(listed):
+    model = chain(1200, listed=listed)
+    twin = copy.deepcopy(model)
+    assert [w.item() for w in weights_along(twin)] == list(range(1200))
+    assert weights_along(twin)[-1] is not weights_along(model)[-1]
+    abstract = sv.eval_shape(lambda: chain(1200, listed=listed))
+    assert len(weights_along(abstract)) == len(sv.variables(abstract.eval())) == 1200
+
+
+def test_a_deep_copy_honours_the_hooks_of_subclasses():
+    class Forgetful(Box):
+        def __getstate__(self):
+            return {"part": self.part}
+
+        def __setstate__(self, state):
+            super().__setstate__(state | {"total": state["part"].w.item()})
+
+    class Shared(Box):
+        def __deepcopy__(self, memo):
+            return self
+
+    class Marked(Box):
+        def __deepcopy__(self, memo):
+            twin = super().__deepcopy__(memo)
+            twin.mark = twin.part.w.item()
+            return twin
+
+    lock = Box(uncopyable=(i for i in ()))
+    model = Box(a=Forgetful(part=Box(w=one()), lock=lock), b=Shared(), c=Marked(part=Box(w=one())))
+    twin = copy.deepcopy(model)
+    assert (twin.a.total, hasattr(twin.a, "lock"), twin.c.mark) == (1, False, 1)
+    assert twin.b is model.b and twin.c.part is not model.c.part

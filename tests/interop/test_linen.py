@@ -12,7 +12,7 @@ from flax import linen as nn
 from flax.traverse_util import flatten_dict
 
 import statevar as sv
-from statevar.interop import inner_calls
+from statevar.interop import flax_base
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -280,11 +280,11 @@ def test_an_observer_sees_the_inner_layers(model):
         seen.append((layer.path, layer.type_name, len(sv.variables(layer.target))))
         return call(*args, **kwargs)
 
-    token = inner_calls.observer.set(observe)
+    token = flax_base.observer.set(observe)
     try:
         model(X)
     finally:
-        inner_calls.observer.reset(token)
+        flax_base.observer.reset(token)
     assert seen == [*[("dense", "Dense", 2)] * 2, ("norm", "BatchNorm", 4), ("drop", "Dropout", 0)]
 
 

@@ -12,7 +12,7 @@ import pytest
 from flax import nnx
 
 import statevar as sv
-from statevar.interop import inner_calls
+from statevar.interop import flax_base
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
 
@@ -452,11 +452,11 @@ def test_an_observer_sees_the_inner_layers():
         seen.append(layer.module)
         return call(*args, **kwargs)
 
-    token = inner_calls.observer.set(observe)
+    token = flax_base.observer.set(observe)
     try:
         np.testing.assert_allclose(model(X), reference(X))
     finally:
-        inner_calls.observer.reset(token)
+        flax_base.observer.reset(token)
     assert seen == [model.linear, model.norm, model.drop]
 
 

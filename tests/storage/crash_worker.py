@@ -11,7 +11,7 @@ import numpy as np
 import orbax.checkpoint  # noqa: F401
 
 import statevar as sv
-from statevar.storage import atomic
+from statevar.checkpoints.stores import atomic
 
 
 def write_until_killed(mode, folder):

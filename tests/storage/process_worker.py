@@ -9,8 +9,8 @@ import pytest
 from checkpoint_helpers import damage, names_in
 
 import statevar as sv
-from statevar.storage import chunks, orbax_io
-from statevar.storage.team import Team
+from statevar.checkpoints.formats import chunks, orbax_io
+from statevar.checkpoints.team import Team
 
 address, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
 jax.config.update("jax_platforms", "cpu")

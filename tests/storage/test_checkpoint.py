@@ -17,8 +17,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import statevar as sv
-from statevar.storage import orbax_io, progress
-from statevar.storage.sources import open_source
+from statevar.checkpoints import progress
+from statevar.checkpoints.formats import orbax_io
+from statevar.checkpoints.formats.sources import open_source
 from tests.storage.checkpoint_helpers import Net, abstract, bits, filled, names_in, stored_value
 
 DTYPES = """bool int2 uint2 int4 uint4 int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16

@@ -8,7 +8,8 @@ import pytest
 from etils import epath
 
 import statevar as sv
-from statevar.storage import checkpointer, orbax_io, writer
+from statevar.checkpoints import checkpointer, writer
+from statevar.checkpoints.formats import orbax_io
 from tests.storage.checkpoint_helpers import (
     edit_manifest,
     files_of,
@@ -160,7 +161,7 @@ def test_pruning_spares_what_others_wrote(tmp_path):
 
 def test_a_save_holds_the_values_of_its_call_and_is_never_skipped(tmp_path, monkeypatch):
     gate, write = threading.Event(), writer.Save.run
-    monkeypatch.setattr(writer.Save, "run", lambda *args: gate.wait(30) and write(*args))
+    monkeypatch.setattr(writer.Save, "run", lambda *a, **k: gate.wait(30) and write(*a, **k))
     state = filled(0, large=True)
 
     @sv.jit
@@ -257,7 +258,7 @@ def test_a_step_that_was_restored_in_part_is_not_replaced(tmp_path, options):
 
 def test_an_array_that_the_user_donates_during_a_save_is_named(tmp_path, monkeypatch):
     gate, write = threading.Event(), writer.Save.run
-    monkeypatch.setattr(writer.Save, "run", lambda *args: gate.wait(30) and write(*args))
+    monkeypatch.setattr(writer.Save, "run", lambda *a, **k: gate.wait(30) and write(*a, **k))
     run = sv.Checkpointer(tmp_path, state := filled(0))
     run.save(1)
     state["small"].value.delete()

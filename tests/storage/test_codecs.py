@@ -16,7 +16,9 @@ import pytest
 from flax import nnx
 
 import statevar as sv
-from statevar.storage import codecs, model_arrays, model_names
+from statevar.core.dtypes import DTYPES
+from statevar.model_files import codecs
+from statevar.model_files import names as model_names
 from tests.storage.model_examples import ALLOW, Box, Plain, Point, assert_same, double
 
 
@@ -126,7 +128,7 @@ def test_values_keep_their_type_order_and_bits(again, value):
 
 def test_inline_arrays_keep_every_bit(again):
     rng, arrays = np.random.default_rng(0), []
-    for name, dtype in model_arrays.DTYPES.items():
+    for name, dtype in DTYPES.items():
         bits = 1 if name == "bool" else jax.dtypes.itemsize_bits(dtype)
         data = rng.integers(0, 2 ** min(bits, 8), 600 * dtype.itemsize, np.uint8)
         arrays.append(data.view(dtype))
@@ -229,7 +231,7 @@ def test_the_manual_lists_every_trusted_function():
     names = [name.rpartition(".") for name in model_names.TRUSTED]
     assert {short for home, _, short in names if home != "statevar"} <= {
         *listed,
-        *model_arrays.DTYPES,
+        *DTYPES,
     }
 
 

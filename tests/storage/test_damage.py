@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import statevar as sv
-from statevar.storage.sources import open_source
+from statevar.checkpoints.formats.sources import open_source
 from tests.storage.checkpoint_helpers import bits, damage, edit_manifest, files_of, filled, flip
 
 

@@ -19,7 +19,7 @@ from pathlib import Path
 import pytest
 
 import statevar as sv
-from statevar.storage import atomic
+from statevar.checkpoints.stores import atomic
 from tests.storage.checkpoint_helpers import files_of, filled, names_in, stored_value
 
 KILLS = int(os.environ.get("STATEVAR_KILLS", "8"))

@@ -16,7 +16,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import statevar as sv
-from statevar.storage.sources import open_source
+from statevar.checkpoints.formats.sources import open_source
 from tests.storage.checkpoint_helpers import Net, abstract, bits, damage, names_in
 
 

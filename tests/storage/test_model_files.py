@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import statevar as sv
-from statevar.storage import model_files
+from statevar.model_files import save_load as model_files
 from tests.storage.model_examples import (
     ALLOW,
     Box,
@@ -38,7 +38,7 @@ sv.save(sys.argv[2], {"model": model, "trace": sv.Variable(model.run(20))})
 # Dies with everything written, between the two renames of a swap, or just after the swap.
 KILLED = """
 import os, pathlib, sys, statevar as sv
-from statevar.storage import atomic
+from statevar.checkpoints.stores import atomic
 path, moment = pathlib.Path(sys.argv[1]), sys.argv[2]
 rename, commit = pathlib.Path.rename, atomic._commit
 def die(*_):

@@ -209,7 +209,7 @@ def test_text_beyond_the_limit_is_neither_read_nor_written(tmp_path, monkeypatch
         file.truncate((256 << 20) + 1)
     with pytest.raises(sv.CheckpointError, match="larger than 256 MiB"):
         sv.load_model(tmp_path / "large.json")
-    monkeypatch.setattr("statevar.storage.model_files.MOST_TEXT_BYTES", 1 << 20)
+    monkeypatch.setattr("statevar.model_files.save_load.MOST_TEXT_BYTES", 1 << 20)
     with pytest.raises(sv.CheckpointError, match="more than 1 MiB of text"):
         sv.save_model(tmp_path / "m", "a" * (1 << 20))
     assert not (tmp_path / "m").exists()

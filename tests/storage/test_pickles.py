@@ -1,5 +1,6 @@
 """Pickles that a release wrote open whole, and so do those written now."""
 
+import io
 import pickle
 from pathlib import Path
 
@@ -123,3 +124,25 @@ def test_errors(load):
     bases = [sv.CheckpointError, IndexError, sv.MathError, sv.TraceError, sv.StaleReadWarning]
     for error, base in zip(load(examples.errors), bases, strict=True):
         assert isinstance(error, base) and error.args == (type(error).__name__,)
+
+
+@pytest.mark.parametrize("make", examples.KINDS, ids=lambda make: make.__name__)
+def test_new_pickles_name_public_names_only(make):
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add((module, name))
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(pickle.dumps(make()))).load()
+    ours = {(module, name) for module, name in named if module.startswith("statevar")}
+    assert ours and ours <= {("statevar", name) for name in sv.__all__}
+    if make in (examples.streams, examples.module):
+        assert not [module for module, _ in named if module.startswith("jax")]
+
+
+def test_a_pickle_of_a_newer_version_is_refused():
+    make, (version, *parts), _ = sv.Variable(1.0).__reduce__()
+    with pytest.raises(pickle.UnpicklingError, match="Upgrade statevar"):
+        make(version + 1, *parts)

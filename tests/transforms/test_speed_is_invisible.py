@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import statevar as sv
-from statevar.transforms.buffers import Owned, Row
+from statevar.runtime.buffers import Owned, Row
 
 LARGE = (256, 256)
 

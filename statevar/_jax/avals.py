@@ -1,0 +1,35 @@
+"""Abstract values, or avals: JAX's word for the shape, dtype and sharding of an array."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias
+
+import jax.core
+from jax.extend import core
+from jax.typing import DTypeLike
+
+Aval: TypeAlias = jax.core.ShapedArray
+
+
+def array_aval(shape: Sequence[int], dtype: DTypeLike) -> Aval:
+    return jax.core.ShapedArray(tuple(shape), dtype)
+
+
+def row_aval(aval: Aval) -> Aval:
+    """The type of `x[0]`, as `lax.scan` hands it to its body."""
+    return core.mapped_aval(aval.shape[0], 0, aval)  # type: ignore[return-value]
+
+
+def varying_axes(aval: Aval) -> frozenset[Hashable]:
+    """The mesh axes along which a value under `shard_map` may differ."""
+    return frozenset(aval.manual_axis_type.varying)
+
+
+def is_weak(value: object) -> bool:
+    """Whether `value` takes its dtype from what it is combined with, as a Python number does.
+
+    JAX hands the literals of a trace back as NumPy arrays of a class of its own, so this is not
+    only true of `jax.Array`s.
+    """
+    return bool(getattr(value, "weak_type", False))

@@ -1,0 +1,114 @@
+"""Which transforms are running. JAX has one trace object for each, linked to the one around it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import jax
+import jax.core
+import jax.experimental
+from jax.extend import core, source_info_util
+
+from statevar._jax.avals import Aval
+
+#: A `jax.core.Trace`. Outside this folder, traces are only compared by identity.
+Trace: TypeAlias = object
+Tracer = jax.core.Tracer
+
+PACKAGE_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+JAX_DIR = os.path.dirname(jax.__file__) + os.sep
+
+# JAX's messages then point at the user's line, not at the operator of ours that it called.
+source_info_util.register_exclusion(PACKAGE_DIR)
+
+# Every read of a variable calls this, and a partial is faster than a function of ours.
+current_trace: Callable[[], Trace] = functools.partial(core.find_top_trace, ())
+under_trace = core.set_current_trace
+outside_traces = jax.core.eval_context
+
+with outside_traces():
+    #: The trace that is current when no transform runs.
+    EAGER: Trace = current_trace()
+
+# These run the user's function at every call. Any other trace may record it once and cache it.
+_UNCACHED_TRACES = frozenset({"BatchTrace", "JVPTrace", "LinearizeTrace"})
+
+
+def enclosing_traces(trace: Trace) -> Iterator[Trace]:
+    """`trace` and those it was started under. JAX cuts the chain for derivative rules."""
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def freezes_constants(trace: Trace) -> bool:
+    """Whether JAX may keep what a function closed over under `trace`, and use it again."""
+    return trace is not EAGER and type(trace).__name__ not in _UNCACHED_TRACES
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded rather than run."""
+    return any(map(freezes_constants, enclosing_traces(current_trace())))
+
+
+def jit_is_disabled() -> bool:
+    return bool(jax.config.jax_disable_jit)  # type: ignore[attr-defined]
+
+
+def shows_all_frames() -> bool:
+    """Whether the user has asked for tracebacks with nothing left out."""
+    return bool(jax.config.jax_traceback_filtering == "off")  # type: ignore[attr-defined]
+
+
+def differs_by_lane(value: object, vmap_trace: Trace) -> bool:
+    """Whether `value` has an axis for the lanes of that `vmap`."""
+    is_of_this_vmap = getattr(value, "_trace", None) is vmap_trace
+    return is_of_this_vmap and getattr(value, "batch_dim", None) is not None
+
+
+@functools.cache
+def _callback_files() -> frozenset[str]:
+    makers = jax.pure_callback, jax.experimental.io_callback, jax.debug.callback
+    return frozenset(inspect.unwrap(maker).__code__.co_filename for maker in makers)
+
+
+def in_callback() -> bool:
+    """Whether JAX is running a host callback in this thread. It searches the stack, so is slow."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename in _callback_files():
+            return True
+        frame = frame.f_back
+    return False
+
+
+# It has no implementation: the trace that holds it is thrown away before anything runs.
+_slot = core.Primitive("statevar_slot")
+_slot.def_abstract_eval(lambda *, aval: aval)
+
+
+def new_slot(trace: Trace, aval: Aval) -> jax.Array:
+    """A tracer of `trace` that stands for a value which is supplied later."""
+    with under_trace(trace):
+        return _slot.bind(aval=aval)
+
+
+@jax.tree_util.register_static
+class _ConfigToken:
+    pass
+
+
+# JAX does not say which settings are in the key of its caches. So this asks one of those caches:
+# the probe makes a new token whenever JAX finds that it has to trace it again.
+_token_probe = jax.jit(lambda: _ConfigToken())
+
+
+def config_token() -> object:
+    """The same object for as long as JAX itself would reuse a trace (x64, mesh, precision...)."""
+    return _token_probe.eval_shape()

@@ -1,0 +1,328 @@
+"""`Checkpointer`: the numbered checkpoints of a training run."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from statevar.checkpoints import save_restore
+from statevar.checkpoints.background import Job
+from statevar.checkpoints.formats import manifest, orbax_io
+from statevar.checkpoints.formats.entries import DamagedError
+from statevar.checkpoints.matching import Rename
+from statevar.checkpoints.snapshot import Snapshot
+from statevar.checkpoints.stores import atomic, remote
+from statevar.checkpoints.stores.locations import (
+    MANIFEST,
+    PathLike,
+    explained,
+    is_url,
+    list_steps,
+    locate,
+    orbax_steps,
+    step_folder,
+)
+from statevar.checkpoints.team import Team
+from statevar.checkpoints.writer import Save
+from statevar.core.access import warn
+from statevar.errors import CheckpointError
+from statevar.graph.filters import Filter
+from statevar.graph.paths import Graph, Target
+from statevar.pickles import public
+
+_SET_ASIDE = "set_aside"
+
+
+@public
+class Checkpointer:
+    """Saves a target in the background at steps of a run, and brings back the latest.
+
+    Under `jax.distributed`, every process must make the same calls to `save` and `restore`.
+
+    Args:
+        directory: The run's folder. Step 100 is the checkpoint `step_100` in it.
+        target: A variable, a module, or any list, tuple or dict of them.
+        keep: How many of the latest steps to keep. None keeps all.
+        every: `save` acts on the steps that are multiples of this.
+        best: A metric and its direction, such as `("loss", "min")` or `("accuracy", "max")`.
+            The best step is kept beside the latest ones.
+
+    Attributes:
+        metadata: The metadata of the step that was last restored.
+
+    Examples:
+        >>> w = sv.TrainVar(0.0)
+        >>> with sv.Checkpointer("run", w, keep=2, every=10) as checkpointer:
+        ...     done = checkpointer.restore() or 0
+        ...     for step in range(done + 1, 31):
+        ...         w += 1
+        ...         started = checkpointer.save(step)
+        >>> checkpointer.steps
+        [20, 30]
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        target: Target,
+        *,
+        keep: int | None = None,
+        every: int = 1,
+        best: tuple[str, str] | None = None,
+    ) -> None:
+        is_pair = isinstance(best, tuple | list) and len(best) == 2 and isinstance(best[0], str)
+        if best is not None and not (is_pair and best[1] in ("min", "max")):
+            raise ValueError(f"best must be (metric, 'min') or (metric, 'max'), but got {best!r}.")
+        self._keep = None if keep is None else _count("keep", keep, 1)
+        self._every, self._best = _count("every", every, 1), best
+        self.directory, self._target = locate(directory), target
+        self.metadata: Any = None
+        self._job: Job | None = None
+        #: The step that was last saved or restored, which is the only one that may be replaced.
+        self._current: int | None = None
+        #: Whether the restore of that step left out or converted some of what it holds.
+        self._is_partial = False
+        #: The steps that lay beyond the one restored.
+        self._superseded: list[int] = []
+        #: Warnings from the background thread, each with whether it is yet to be given.
+        self._notices: dict[str, bool] = {}
+        Graph(target)  # a wrong target fails now, not at the first save
+        orbax_io.orbax()  # the import is slow, and must not hold up a step
+        if self.directory.exists() and not self.directory.is_dir():
+            raise CheckpointError(f"{self.directory} is a file. A Checkpointer needs a folder.")
+        if (self.directory / MANIFEST).exists():
+            raise CheckpointError(
+                f"{self.directory} is one checkpoint. Give a Checkpointer the run's folder, "
+                "or read this one with sv.restore."
+            )
+        if not is_url(self.directory):
+            atomic.clear_debris(self.directory)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.wait()
+
+    def __repr__(self) -> str:
+        return f"Checkpointer({str(self.directory)!r}, keep={self._keep}, every={self._every})"
+
+    @property
+    def steps(self) -> list[int]:
+        """The stored steps in order, once the save in flight has finished."""
+        self.wait()
+        return list(list_steps(self.directory))
+
+    @property
+    def best_step(self) -> int | None:
+        """The stored step with the best metric (the earliest of equals), or None without one."""
+        return self._best_of(self.steps)
+
+    def wait(self) -> None:
+        """Wait for the save in flight, and raise `CheckpointError` if it failed."""
+        if self._job is not None:
+            self._job.wait()
+            self._job = None
+        for notice, is_new in self._notices.items():
+            self._notices[notice] = False
+            if is_new:
+                warn(notice)
+
+    def save(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Any = None,
+        force: bool = False,
+    ) -> bool:
+        """Start to store the target's values as they are now. An earlier save is awaited first.
+
+        Args:
+            step: Later than all stored steps, or the one last saved or restored, to replace it.
+            metrics: Numbers by name, among them the one that `best` names.
+            metadata: JSON data to keep with the values.
+            force: Save even if `step` is no multiple of `every`.
+
+        Returns:
+            Whether this step is being saved.
+        """
+        step = _count("step", step, 0)
+        is_due = force or step % self._every == 0
+        if is_due or (self._job is not None and self._job.done.is_set()):
+            self.wait()
+        if not is_due:
+            return False
+        numbers, metadata = self._numbers(metrics), manifest.plain_data(metadata, "metadata")
+        team, folder = Team(), step_folder(self.directory, step)
+        snapshot = Snapshot(self._target)
+        is_repeat = team.lead(lambda: self._check_order(step))
+        if is_repeat and is_url(folder):
+            warn(f"Step {step} is already stored, and stays: at a URL it cannot be replaced.")
+            return False
+        if is_repeat:  # the final, forced save of a loop must not cost a step its notes
+            with contextlib.suppress(CheckpointError):
+                old = manifest.read(folder)
+                numbers = old.metrics | numbers
+                metadata = old.metadata if metadata is None else metadata
+        save = Save(
+            folder,
+            snapshot,
+            overwrite=is_repeat,
+            metadata=metadata,
+            metrics=numbers,
+            step=step,
+            team=team,
+        )
+        self._job = Job(f"save of step {step}", lambda: self._write(save, step))
+        return True
+
+    def restore(
+        self,
+        step: int | None = None,
+        *,
+        only: Filter | None = None,
+        rename: Rename | None = None,
+        strict: bool = True,
+        cast: bool = False,
+    ) -> int | None:
+        """Assign a step's values to the target. The keywords are those of `sv.restore`.
+
+        If later steps exist, the next save moves them to `set_aside` in the run's folder.
+
+        Args:
+            step: By default the latest; damaged ones are passed over with a warning.
+
+        Returns:
+            The step, or None if the run has none yet.
+        """
+        self.wait()
+        stored = Team().lead(lambda: self.steps)
+        if step is not None and _count("step", step, 0) not in stored:
+            raise CheckpointError(f"{self.directory} has no step {step}. Its steps are {stored}.")
+        damage: list[str] = []
+        for candidate in reversed(stored) if step is None else [operator.index(step)]:
+            folder = step_folder(self.directory, candidate)
+            try:
+                report = save_restore.restore(
+                    folder, self._target, only=only, rename=rename, strict=strict, cast=cast
+                )
+            except DamagedError as error:
+                if step is not None:
+                    raise
+                damage.append(str(error))
+                continue
+            self.metadata, self._current = report.metadata, candidate
+            self._is_partial = bool(only or report.unexpected or cast or callable(rename))
+            self._superseded = [later for later in stored if later > candidate]
+            if damage:
+                warn("\n".join([f"Restored step {candidate}, the newest good one.", *damage]))
+            return candidate
+        if damage:
+            raise CheckpointError("\n".join([f"No step of {self.directory} is whole.", *damage]))
+        if self.directory.is_dir() and orbax_steps(self.directory):
+            warn(
+                f"Nothing was restored: the steps in {self.directory} are Orbax's, not a "
+                "Checkpointer's. To go on from the latest of them, call sv.restore on the folder."
+            )
+        return None
+
+    def _numbers(self, metrics: Mapping[str, Any] | None) -> dict[str, float]:
+        numbers = manifest.plain_data({} if metrics is None else metrics, "metrics")
+        if not isinstance(numbers, dict) or not all(
+            isinstance(number, int | float) for number in numbers.values()
+        ):
+            raise CheckpointError(f"metrics must map names to single numbers, but got {metrics}.")
+        if numbers and self._best is not None and self._best[0] not in numbers:
+            raise CheckpointError(
+                f"The metrics {list(numbers)} lack '{self._best[0]}', which best= names. "
+                "Add it, or pass no metrics for a step that was not evaluated."
+            )
+        return {name: float(number) for name, number in numbers.items()}
+
+    def _check_order(self, step: int) -> bool:
+        """Whether `step` replaces itself. Raises if it would hide behind another run's steps."""
+        stored = [s for s in list_steps(self.directory) if s not in self._superseded]
+        if not stored or step > stored[-1]:
+            return False
+        if step == stored[-1] == self._current:
+            if self._is_partial:
+                raise CheckpointError(
+                    f"Cannot replace step {step}: it was restored in part or converted, so stored "
+                    "values would be lost. Save under a later step, or to a new folder."
+                )
+            return True
+        raise CheckpointError(
+            f"Cannot save step {step}: {self.directory} already has step {stored[-1]}. To go on "
+            "from a stored step, call restore() and count from what it returns. For a new run, "
+            "use a new folder."
+        )
+
+    def _write(self, save: Save, step: int) -> None:
+        if is_url(self.directory):
+            save.team.lead(lambda: remote.clear_debris(self.directory))
+        # Later steps stay until the new one is ready to commit, unless one is in its way.
+        if step in self._superseded:
+            save.team.lead(self._set_aside)
+        save.run(show_progress=False, before_commit=self._set_aside)
+        self._current, self._superseded, self._is_partial = step, [], False
+        save.team.lead(self._prune)
+
+    def _set_aside(self) -> None:
+        later = [step_folder(self.directory, step) for step in self._superseded]
+        later = [folder for folder in later if folder.exists()]
+        if not later:
+            return
+        homes = (self.directory / _SET_ASIDE / str(number) for number in itertools.count(1))
+        home = next(home for home in homes if not home.exists())
+        with explained(f"move the later steps to {home}"):
+            home.mkdir(parents=True)
+            for folder in reversed(later):  # so that a crash leaves the start of one history
+                folder.rename(home / folder.name)
+            for changed in () if is_url(home) else (home, home.parent, self.directory):
+                atomic.sync(changed)
+        self._superseded = []
+
+    def _prune(self) -> None:
+        stored = list(list_steps(self.directory))
+        if self._keep is None or len(stored) <= self._keep:
+            return
+        best = self._best_of(stored)
+        for step in stored[: -self._keep]:
+            try:
+                if step != best:
+                    _remove(step_folder(self.directory, step))
+            except CheckpointError as error:
+                self._notices.setdefault(f"Step {step} was not pruned. {error}", True)
+
+    def _best_of(self, steps: list[int]) -> int | None:
+        if self._best is None:
+            return None
+        name, direction = self._best
+        scores = {}
+        for step in steps:
+            with contextlib.suppress(CheckpointError, FileNotFoundError):
+                score = manifest.read(step_folder(self.directory, step)).metrics.get(name, math.nan)
+                if not math.isnan(score):
+                    scores[step] = score if direction == "min" else -score
+        return min(scores, key=scores.__getitem__, default=None)
+
+
+def _remove(folder: Path) -> None:
+    with explained(f"remove {folder}"):
+        if is_url(folder):
+            remote.remove(folder)
+        else:
+            atomic.remove(folder, manifest.check_ours)
+
+
+def _count(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+    if (count := operator.index(value)) < least:
+        raise ValueError(f"{name} must be at least {least}, but got {count}.")
+    return count

@@ -1,0 +1,1 @@
+"""What the bytes mean: statevar's checkpoints, and the files of other tools."""

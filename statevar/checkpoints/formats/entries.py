@@ -1,0 +1,137 @@
+"""What every readable kind of file offers: a list of entries, and their arrays one at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from statevar.checkpoints.formats.regions import Region, full_region
+from statevar.core.dtypes import DTYPES
+from statevar.errors import CheckpointError
+from statevar.pickles import pickled_as
+
+
+@pickled_as("damage error")
+class DamagedError(CheckpointError):
+    """What is stored is not what was written."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A stored array, as far as it is known without reading it.
+
+    Attributes:
+        dtype: The dtype's name, such as `float32` or `key<fry>`.
+        kinds: The names of the variable's class and its bases. Other tools' files have none.
+        aliases: The other paths of a tied variable.
+        key_shape: For typed keys, the shape of the `uint32` data behind each key.
+        weak: Whether this was a Python number, which takes its dtype from the target.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    kinds: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    key_shape: tuple[int, ...] = ()
+    weak: bool = False
+
+    @property
+    def kind(self) -> str | None:
+        return self.kinds[0] if self.kinds else None
+
+    @property
+    def is_key(self) -> bool:
+        return self.dtype.startswith("key<")
+
+    @property
+    def is_numeric(self) -> bool:
+        """Other tools' files may also hold strings, objects, or dtypes that JAX lacks."""
+        return self.is_key or self.dtype in DTYPES
+
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        return self.shape + self.key_shape
+
+    @property
+    def data_dtype(self) -> np.dtype[Any]:
+        if not self.is_numeric:
+            raise CheckpointError(f"'{self.path}' has the dtype {self.dtype}, which JAX lacks.")
+        return DTYPES["uint32" if self.is_key else self.dtype]
+
+    @functools.cached_property
+    def nbytes(self) -> int:
+        return math.prod(self.data_shape) * self.data_dtype.itemsize
+
+
+class Source:
+    """An opened checkpoint or file. It holds nothing that needs closing.
+
+    Attributes:
+        format: `statevar`, `orbax`, `safetensors` or `npz`.
+        has_checksums: Whether `read` and `verify` notice a changed value.
+        entries: By path.
+        step: The step, if the checkpoint is one of a run.
+    """
+
+    format: str
+    has_checksums = False
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.entries: dict[str, Entry] = {}
+        self.metadata: Any = None
+        self.metrics: dict[str, float] = {}
+        self.step: int | None = None
+
+    def read(self, path: str) -> np.ndarray:
+        """One array, checked if the format allows. Typed keys come as their `uint32` data."""
+        return self.read_regions(path, [full_region(self.entries[path].data_shape)])[0]
+
+    def read_regions(self, path: str, regions: Sequence[Region]) -> list[np.ndarray]:
+        """Parts of one array, each in memory of its own."""
+        raise NotImplementedError
+
+    def file_problems(self) -> list[str]:
+        """The damage that shows without reading arrays."""
+        return []
+
+    def damaged(self, problems: list[str]) -> CheckpointError:
+        return DamagedError(f"{self.path} is damaged: {'; '.join(problems)}.")
+
+    @contextlib.contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """Libraries report a bad file in exceptions of many types."""
+        try:
+            yield
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise self.damaged([f"{what} cannot be read: {brief(error)}"]) from error
+
+    def verify(self) -> list[str]:
+        """Read everything, one array at a time. Returns a line for each problem."""
+        problems = self.file_problems()
+        for path in self.entries:
+            try:
+                self._check(path)
+            except CheckpointError as error:
+                problems.append(str(error))
+        return problems
+
+    def _check(self, path: str) -> None:
+        if self.entries[path].is_numeric:  # text in another tool's file is no damage
+            self.read(path)
+
+
+def brief(error: BaseException) -> str:
+    """The message of an error, without the dumps that TensorStore appends."""
+    return re.split(r" \[[a-z_ ]+='", str(error))[0] or type(error).__name__

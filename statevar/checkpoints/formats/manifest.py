@@ -1,0 +1,176 @@
+"""`statevar.json`: what a checkpoint holds, where, and with which checksums.
+
+docs/checkpoint-format.md specifies it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from statevar.checkpoints.formats.chunks import chunk_count
+from statevar.checkpoints.formats.entries import DamagedError, Entry
+from statevar.checkpoints.stores.locations import MANIFEST, UNFINISHED, file_sizes
+from statevar.errors import CheckpointError
+
+FORMAT = "statevar-checkpoint"
+VERSION = 1
+
+#: Files up to this size get a checksum of their own. Larger ones hold arrays, which have theirs.
+SMALL_FILE_BYTES = 64 << 10
+
+_FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape")
+
+
+class Place(NamedTuple):
+    """Where an entry's bytes are: from `offset` in a pack, or in chunks of an array of its own."""
+
+    array: str | None = None
+    offset: int | None = None
+    chunk: tuple[int, ...] | None = None
+    crc32: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass
+class Manifest:
+    entries: dict[str, Entry]
+    places: dict[str, Place]
+    #: For each of the other files, its size and, if it is small, its checksum.
+    files: dict[str, tuple[int, int | None]]
+    metadata: Any = None
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    step: int | None = None
+
+
+def encode(manifest: Manifest) -> bytes:
+    rows = []
+    for path, entry in manifest.entries.items():
+        fields = {name: getattr(entry, name) for name in _FIELDS} | manifest.places[path]._asdict()
+        # What is empty is left out, but a scalar has a shape, and an offset may be zero.
+        given = {k: v for k, v in fields.items() if v or k == "shape" or (k, v) == ("offset", 0)}
+        rows.append(json.dumps(given))
+    head = {"format": FORMAT, "version": VERSION, "step": manifest.step}
+    head |= {"metrics": manifest.metrics, "metadata": manifest.metadata, "files": manifest.files}
+    lines = [f'"{name}": {json.dumps(value)},\n' for name, value in head.items()]
+    body = ("".join(lines) + '"variables": [\n' + ",\n".join(rows) + "\n]}\n").encode()
+    return _first_line(body) + b"\n" + body
+
+
+def _first_line(body: bytes) -> bytes:
+    return b'{"crc32": %d,' % zlib.crc32(body)
+
+
+def read(folder: Path) -> Manifest:
+    file = folder / MANIFEST
+    if not file.exists():
+        raise DamagedError(f"The checkpoint {folder} is damaged: {MANIFEST} is missing.")
+    text = file.read_bytes()
+    first, _, body = text.partition(b"\n")
+    is_intact = first == _first_line(body)
+    try:
+        data = json.loads(text)
+        _require(data["format"] == FORMAT, "it is not a checkpoint's manifest")
+        if data["version"] > VERSION:
+            raise (CheckpointError if is_intact else DamagedError)(
+                f"{file} has format version {data['version']}, which is newer than this statevar "
+                f"reads ({VERSION}). Upgrade statevar."
+                + ("" if is_intact else " It may also be damaged: its checksum does not match.")
+            )
+        _require(is_intact, "its checksum does not match")
+        return _decode(data)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reason = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise DamagedError(f"The manifest {file} is damaged: {reason}.") from None
+
+
+def _decode(data: dict[str, Any]) -> Manifest:
+    files = {name: (*_counts([size]), crc) for name, (size, crc) in data["files"].items()}
+    metrics = {name: float(value) for name, value in data["metrics"].items()}
+    step = None if data["step"] is None else _counts([data["step"]])[0]
+    manifest = Manifest({}, {}, files, data["metadata"], metrics, step)  # type: ignore[arg-type]
+    # Nothing is compressed, so the arrays cannot be larger than the files.
+    room = sum(size for size, _ in manifest.files.values())
+    for row in data["variables"]:
+        path, dtype = _texts([row["path"], row["dtype"]])
+        names = _texts(row.get("kinds", [])), _texts(row.get("aliases", []))
+        entry = Entry(path, _counts(row["shape"]), dtype, *names, _counts(row.get("key_shape", [])))
+        room -= entry.nbytes
+        _require(room >= 0, f"it claims {entry.nbytes} bytes for '{path}', more than is stored")
+        _require(path not in manifest.entries, f"it lists '{path}' twice")
+        manifest.entries[path] = entry
+        manifest.places[path] = _decode_place(row, entry) if entry.nbytes else Place()
+    return manifest
+
+
+def _decode_place(row: dict[str, Any], entry: Entry) -> Place:
+    (array,), crc32 = _texts([row["array"]]), _counts(row["crc32"])
+    if "offset" in row:
+        place, count = Place(array, _counts([row["offset"]])[0], None, crc32), 1
+    else:
+        chunk = _counts(row.get("chunk", []))
+        _require(all(chunk), f"'{entry.path}' has empty chunks")
+        place, count = Place(array, None, chunk, crc32), chunk_count(entry.data_shape, chunk)
+    _require(len(crc32) == count, f"'{entry.path}' has the wrong number of checksums")
+    return place
+
+
+def _counts(values: list[Any]) -> tuple[int, ...]:
+    if not all(type(n) is int and 0 <= n < 2**63 for n in values):
+        raise ValueError(f"it has the impossible size {str(values)[:80]}")
+    return tuple(values)
+
+
+def _texts(values: list[Any]) -> tuple[str, ...]:
+    _require(all(type(text) is str for text in values), "a name is not a string")
+    return tuple(values)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def describe_files(folder: Path) -> dict[str, tuple[int, int | None]]:
+    return {
+        name: (size, zlib.crc32((folder / name).read_bytes()) if size <= SMALL_FILE_BYTES else None)
+        for name, size in sorted(file_sizes(folder).items())
+        if name != UNFINISHED
+    }
+
+
+def check_ours(folder: Path) -> None:
+    """Raise unless `folder` is a checkpoint with nothing in it that statevar did not write."""
+    advice = "statevar deletes only what it wrote: move that away, or pick another path."
+    if not folder.is_dir() or not (folder / MANIFEST).exists():
+        raise CheckpointError(f"{folder} is not a statevar checkpoint. {advice}")
+    try:
+        known = read(folder).files
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} So it is unknown who wrote its files. {advice}") from None
+    foreign = sorted(file_sizes(folder).keys() - known.keys() - {MANIFEST, UNFINISHED})
+    if foreign:
+        raise CheckpointError(f"{folder} also holds {', '.join(foreign[:5])}. {advice}")
+
+
+def plain_data(value: Any, where: str) -> Any:
+    """A copy of the user's `value` as JSON data. What would not come back equal is refused."""
+    has_no_python_type = isinstance(value, np.longdouble | np.clongdouble)
+    if hasattr(value, "shape") and hasattr(value, "tolist") and not has_no_python_type:
+        return plain_data(np.asarray(value).tolist(), where)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain_data(item, f"{where}[{i}]") for i, item in enumerate(value)]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: plain_data(item, f"{where}[{key!r}]") for key, item in value.items()}
+    found = "has keys that are not strings" if isinstance(value, Mapping) else f"is {value!r}"
+    raise CheckpointError(
+        f"Cannot store {where}: it {found}. Use numbers, strings, None, lists, and dicts with "
+        "string keys."
+    )

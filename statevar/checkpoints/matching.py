@@ -1,0 +1,200 @@
+"""Pairing what a file holds with a target's variables, before anything is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+
+from statevar.checkpoints.formats.entries import Entry, Source
+from statevar.core.dtypes import is_key, key_data_shape
+from statevar.core.variable import Variable
+from statevar.errors import CheckpointError
+from statevar.graph.filters import Filter, matches, select
+from statevar.graph.paths import Graph, Target, join
+
+Rename: TypeAlias = "Mapping[str, str] | Callable[[str], str | None]"
+
+# Comparing names is slow, and after a few examples the pattern is plain.
+_MOST_SUGGESTIONS = 20
+
+
+@dataclasses.dataclass
+class Match:
+    """A variable and the entries that lead to it: several if it is tied and they are not."""
+
+    variable: Variable
+    entries: list[Entry]
+
+
+@dataclasses.dataclass
+class Plan:
+    matches: dict[str, Match]
+    missing: list[str]
+    unexpected: list[str]
+
+
+def plan(
+    source: Source,
+    target: Target,
+    only: Filter | None,
+    rename: Rename | None,
+    strict: bool,
+    cast: bool,
+) -> Plan:
+    """What a restore would do. Raises one error that lists everything in its way."""
+    graph = Graph(target)
+    wanted = graph.variables if only is None else select(graph, [only])
+    if only is not None and not wanted:
+        hint = _near(only, graph.variables) if isinstance(only, str) else ""
+        raise CheckpointError(
+            f"only={only!r} selects no variable of the target{hint}. A glob must match the whole "
+            "path, as 'encoder.*' does."
+        )
+    names = _renamed(source, rename)
+    by_variable: dict[int, dict[str, Entry]] = {}
+    unexpected = []
+    for entry in source.entries.values():
+        paths = names[entry.path]
+        found = [v for path in paths if (v := graph.find(path)) is not None]
+        for variable in found:
+            by_variable.setdefault(id(variable), {})[entry.path] = entry
+        if paths and not found and (only is None or _selects(only, entry, paths)):
+            unexpected.append(paths[0])
+    pairs = {
+        path: Match(variable, list(by_variable[id(variable)].values()))
+        for path, variable in wanted.items()
+        if id(variable) in by_variable
+    }
+    result = Plan(pairs, [path for path in wanted if path not in pairs], unexpected)
+    _refuse_misfits(source, result, strict, cast)
+    return result
+
+
+def _selects(given: Filter, entry: Entry, paths: list[str]) -> bool:
+    """Whether a filter covers an entry with no variable, which a predicate cannot be asked."""
+    if isinstance(given, tuple):
+        return any(_selects(option, entry, paths) for option in given)
+    if isinstance(given, type):
+        return given.__name__ in entry.kinds
+    return isinstance(given, str) and matches(given, None, lambda: paths)
+
+
+def _renamed(source: Source, rename: Rename | None) -> dict[str, list[str]]:
+    """For each entry, its paths in the target's terms."""
+    stored = {path: [path, *entry.aliases] for path, entry in source.entries.items()}
+    if rename is None:
+        return stored
+    if isinstance(rename, Mapping):
+        rename = _by_prefix(rename, [path for paths in stored.values() for path in paths])
+    elif not callable(rename):
+        raise TypeError(f"rename must be a dict of prefixes or a function, but got {rename!r}.")
+    elif all(rename(path) == path for paths in stored.values() for path in paths):
+        raise CheckpointError(
+            f"The rename function changes no stored path. They look like {list(stored)[:3]}."
+        )
+    renamed = {}
+    for path, paths in stored.items():
+        new = [rename(old) for old in paths]
+        if not all(name is None or isinstance(name, str) for name in new):
+            raise TypeError(f"rename must return a string or None, but gave {new[0]!r}.")
+        renamed[path] = [] if new[0] is None else [name for name in new if name is not None]
+    return renamed
+
+
+def _by_prefix(rename: Mapping[str, str], stored: list[str]) -> Callable[[str], str]:
+    if not all(isinstance(text, str) for pair in rename.items() for text in pair):
+        raise TypeError(f"rename must map strings to strings, but got {dict(rename)}.")
+    table = {old.removesuffix("."): new.removesuffix(".") for old, new in rename.items()}
+    known = {prefix for path in stored for prefix in _prefixes(path)}
+    unused = [f"'{old}'{_near(old, known)}" for old in table if old not in known]
+    if unused:
+        raise CheckpointError(
+            f"rename matches no stored path with {', '.join(unused)}. It maps stored prefixes, "
+            f"which end at a dot, to the target's. Stored paths look like {stored[:3]}."
+        )
+
+    def renamed(path: str) -> str:
+        old = next((prefix for prefix in _prefixes(path) if prefix in table), None)
+        if old is None:
+            return path
+        rest = path[len(old) + bool(old) :]
+        return join(table[old], rest) if rest else table[old]
+
+    return renamed
+
+
+def _prefixes(path: str) -> list[str]:
+    """Longest first, from the path itself to the empty one."""
+    parts = path.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
+
+
+def _near(name: str, options: Iterable[str]) -> str:
+    options = list(options)
+    nested = [o for o in options if o.endswith(f".{name}") or name.endswith(f".{o}")]
+    close = nested or difflib.get_close_matches(name, options, n=1)
+    return f" (did you mean '{close[0]}'?)" if close else ""
+
+
+def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> None:
+    missing = []
+    for i, path in enumerate(found.missing if strict else ()):
+        missing.append(path + _near(path, found.unexpected) if i < _MOST_SUGGESTIONS else path)
+    shapes, dtypes = [], []
+    for path, match in found.matches.items():
+        variable = match.variable
+        for entry in match.entries:
+            entry = as_keys(entry, variable.dtype)
+            if not _shape_fits(entry.shape, variable):
+                shapes.append(f"{path}: stored {entry.shape}, target {variable.shape}")
+            if not _dtype_fits(entry, variable.dtype, cast):
+                dtypes.append(f"{path}: stored {entry.dtype}, target {variable.dtype}")
+    sections = {
+        "Missing from the checkpoint (see rename=, only= and strict=False)": missing,
+        "Unexpected in the checkpoint (see rename=, only= and strict=False)": (
+            found.unexpected if strict else []
+        ),
+        "Wrong shape (only a batch axis may differ; leave these out with only=)": shapes,
+        "Wrong dtype (cast=True converts numbers, but not complex ones to real)": dtypes,
+    }
+    lines = [
+        "\n  ".join([f"{title}:", *problems]) for title, problems in sections.items() if problems
+    ]
+    if lines:
+        head = f"{source.path} does not fit the target, so no variable was changed."
+        raise CheckpointError("\n".join([head, *lines]))
+
+
+def as_keys(entry: Entry, dtype: Any) -> Entry:
+    """Other tools store keys as their `uint32` data, which then suits a variable of typed keys."""
+    if entry.dtype != "uint32" or entry.kinds or not is_key(dtype):
+        return entry
+    key_shape = key_data_shape(dtype)
+    shape, tail = entry.shape[: -len(key_shape)], entry.shape[-len(key_shape) :]
+    if tail != key_shape:
+        return entry
+    return dataclasses.replace(entry, shape=shape, key_shape=key_shape, dtype=str(dtype))
+
+
+def _shape_fits(stored: tuple[int, ...], variable: Variable) -> bool:
+    shape, free = variable.shape, variable.batch_axis
+    fixed_axes = (axis for axis in range(len(shape)) if axis != free)
+    return len(stored) == len(shape) and all(stored[axis] == shape[axis] for axis in fixed_axes)
+
+
+def _dtype_fits(entry: Entry, dtype: Any, cast: bool) -> bool:
+    if not entry.is_numeric:
+        return False
+    if entry.is_key:
+        return entry.dtype == str(dtype)
+    stored = entry.data_dtype
+    if stored == dtype:
+        return True
+    if is_key(dtype) or (stored.kind == "c" and dtype.kind != "c"):
+        return False
+    kind = jnp.integer if stored.kind == "i" else jnp.inexact
+    return cast or (entry.weak and jnp.issubdtype(dtype, kind))

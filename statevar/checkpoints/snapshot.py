@@ -1,0 +1,81 @@
+"""The values of a target at one moment, held so that training may go on."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import numpy as np
+
+from statevar import _jax
+from statevar.checkpoints.formats.entries import Entry
+from statevar.core.access import warn
+from statevar.core.cell import buffer_lock
+from statevar.core.dtypes import plain_numbers
+from statevar.core.frames import current_trace
+from statevar.core.variable import Variable
+from statevar.errors import CheckpointError, TraceError
+from statevar.graph.paths import Graph, Target
+from statevar.graph.walk import NODES, is_container, walk
+
+
+class Snapshot:
+    """Cheap to take: arrays never change, and no step donates one that was read from a variable.
+
+    Attributes:
+        arrays: By path, with typed keys as their data.
+    """
+
+    def __init__(self, target: Target, *, is_whole_model: bool = False) -> None:
+        """`is_whole_model` says that a model file holds the structure and all other values."""
+        refuse_traces("save")
+        self._graph = Graph(target)
+        # Where modules link to their neighbours, the other paths of shared variables are too many
+        # to find in linear time. A model's structure already records its ties.
+        self._lists_aliases = not is_whole_model
+        if not is_whole_model:
+            _refuse_loose_values(target)
+        with buffer_lock:
+            self._values = {path: v.value for path, v in self._graph.variables.items()}
+        self.arrays = {path: plain_numbers(value) for path, value in self._values.items()}
+
+    def entries(self) -> dict[str, Entry]:
+        entries = {}
+        for path, variable in self._graph.variables.items():
+            value = self._values[path]
+            aliases = tuple(self._graph.paths_of(variable)[1:]) if self._lists_aliases else ()
+            key_shape = self.arrays[path].shape[value.ndim :]
+            kinds, dtype = _kinds(type(variable)), _dtype_name(value.dtype)
+            entries[path] = Entry(path, value.shape, dtype, kinds, aliases, key_shape)
+        return entries
+
+
+_dtype_name = functools.cache(str)
+
+
+def _kinds(cls: type) -> tuple[str, ...]:
+    return tuple(base.__name__ for base in cls.__mro__ if issubclass(base, Variable))
+
+
+def _refuse_loose_values(target: Target) -> None:
+    """What was listed beside the modules would be left out in silence."""
+    for visit in walk(target, enters=is_container, kinds=(object,)):
+        item = visit.node
+        if isinstance(item, NODES):
+            continue
+        path = ".".join(map(str, visit.keys()))
+        if any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(item)):
+            raise CheckpointError(
+                f"Cannot save '{path}' ({type(item).__name__}): only variables are stored. "
+                "Wrap arrays in sv.Variable, and Flax models with sv.from_nnx or sv.from_linen."
+            )
+        if not (item is None or isinstance(item, str) or callable(item)):
+            warn(f"'{path}' is no variable, so it is not saved. Pass it in metadata=.")
+
+
+def refuse_traces(action: str) -> None:
+    if current_trace() is not _jax.EAGER:
+        raise TraceError(
+            f"Cannot {action} inside a transform: it would happen once, while tracing. "
+            "Do it between calls."
+        )

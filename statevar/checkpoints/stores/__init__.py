@@ -1,0 +1,1 @@
+"""Where the bytes go, and how a write there is made all or nothing."""

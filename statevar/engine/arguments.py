@@ -1,0 +1,156 @@
+"""Splitting a call's arguments into arrays, which are traced, and the rest, which are not."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from typing import Any, Self, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from statevar import _jax
+from statevar.core.convert import is_numeric
+from statevar.core.settings_key import identity_key, settings_key
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import STATEFUL, is_stateful
+
+T = TypeVar("T", int, str)
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+
+
+class Static:
+    """Marks a leaf that is handed to the function as it is."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+
+class ById(Static):
+    """A static leaf that only the same object matches."""
+
+    __slots__ = ()
+
+
+_NOT_TRACED = (*STATEFUL, Static)
+
+
+class Split:
+    """A pytree as its arrays, and a way to put others in their places.
+
+    Attributes:
+        tree: The structure, in which a module, a variable or a static argument is one leaf.
+        leaves: All of its leaves.
+        arrays: The leaves that are traced.
+        places: Where each of those is among the leaves.
+    """
+
+    __slots__ = ("arrays", "leaves", "places", "tree")
+    tree: Any
+
+    def __init__(self, value: PyTree) -> None:
+        self.leaves, self.tree = jax.tree_util.tree_flatten(value, is_stateful)
+        self.places = [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, _NOT_TRACED)]
+        self.arrays = [self.leaves[i] for i in self.places]
+
+    def check(self, what: str = "argument") -> Self:
+        """Refuse what JAX cannot trace, with advice that suits statevar."""
+        for array in self.arrays:
+            if not is_numeric(array) and not isinstance(array, jax.ShapeDtypeStruct | jax.Ref):
+                raise TypeError(
+                    f"Cannot trace the {what} {array!r:.60} of type {type(array).__name__}. Pass "
+                    "arrays, variables and sv.Modules; close over anything else, or name it in "
+                    "static_argnums or static_argnames."
+                )
+        return self
+
+    def join(self, arrays: Sequence[object]) -> PyTree:
+        """The pytree again, with `arrays` in place of its own."""
+        leaves = [leaf.value if isinstance(leaf, Static) else leaf for leaf in self.leaves]
+        for place, array in zip(self.places, arrays, strict=True):
+            leaves[place] = array
+        return self.tree.unflatten(leaves)
+
+    def key(self, held: list[object]) -> Hashable:
+        """Equal for calls that may share a trace. Objects named by id are added to `held`."""
+        return self.tree, *[_leaf_key(leaf, held) for leaf in self.leaves]
+
+
+def entry_for_each_leaf(prefix: PyTree, tree: Any, option: str) -> list[Any]:
+    """Spell out an option such as `in_axes`, of which one entry may stand for a whole subtree."""
+    entries: list[Any] = []
+
+    def repeat(entry: object, subtree: PyTree) -> None:
+        entries.extend([entry] * len(jax.tree.leaves(subtree)))
+
+    try:
+        shape = tree.unflatten([0] * tree.num_leaves)
+        jax.tree.map(repeat, prefix, shape, is_leaf=lambda entry: entry is None)
+    except ValueError as error:
+        raise ValueError(
+            f"{option}={prefix} does not match {tree}, in which a module is one leaf: {error}"
+        ) from None
+    return entries
+
+
+def _leaf_key(leaf: Any, held: list[object]) -> object:
+    if isinstance(leaf, STATEFUL):
+        held.append(leaf)
+        return id(leaf)
+    if isinstance(leaf, ById):
+        return ById, identity_key(leaf.value, held)
+    if isinstance(leaf, Static):
+        return Static, settings_key(leaf.value, lambda obj: _static_object_key(obj, held))
+    if isinstance(leaf, np.ndarray | np.generic | jax.ShapeDtypeStruct):
+        return leaf.shape, leaf.dtype, _jax.is_weak(leaf)
+    return leaf.aval if isinstance(leaf, jax.Array | jax.Ref) else type(leaf)
+
+
+def _static_object_key(obj: Any, held: list[object]) -> object:
+    """As in JAX, a static argument that defines `==` shares a trace with those that it equals."""
+    if is_stateful(obj) or type(obj).__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
+        held.append(obj)
+        return id(obj)
+    try:
+        hash(obj)
+    except TypeError:
+        raise ValueError(
+            f"A static argument must be hashable, but got {type(obj).__name__}. "
+            "Use a tuple or a frozen dataclass, or pass it as an ordinary argument."
+        ) from None
+    # Equality would not tell a field of 1 from one of 1.0.
+    fields = dataclasses.fields(obj) if dataclasses.is_dataclass(obj) else ()
+    return type(obj), obj, *[type(getattr(obj, field.name)) for field in fields]
+
+
+def mark_static(
+    args: Args,
+    kwargs: Kwargs,
+    positions: Collection[int] = (),
+    names: Collection[str] = (),
+    is_method: bool = False,
+) -> tuple[Args, Kwargs]:
+    """The arguments with the static ones wrapped, so that `Split` leaves them alone."""
+    marked = list(args)
+    for i, arg in enumerate(args):
+        if i in positions or i - len(args) in positions:
+            marked[i] = Static(arg)
+        elif i == 0 and is_method and _is_ordinary_object(arg):
+            marked[i] = ById(arg)  # such a `self` is passed by reference, like a module
+    keywords = {name: Static(arg) if name in names else arg for name, arg in kwargs.items()}
+    return tuple(marked), keywords
+
+
+def _is_ordinary_object(value: object) -> bool:
+    return not is_stateful(value) and jax.tree_util.all_leaves([value]) and not is_numeric(value)
+
+
+def as_tuple(given: T | Iterable[T] | None) -> tuple[T, ...]:
+    """An option such as `argnums`, which may be one item, several or None."""
+    if given is None:
+        return ()
+    return (given,) if isinstance(given, int | str) else tuple(given)

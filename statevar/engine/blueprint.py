@@ -1,0 +1,326 @@
+"""Carrying a function's result, with any modules and variables in it, out of a trace.
+
+Only arrays can leave a trace. So a result is taken apart into its arrays and a blueprint: a list
+of steps that make the same objects again around other arrays. Objects that can be part of a cycle
+are made blank by one step and filled by a later one.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import functools
+import types
+import weakref
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+from statevar import _jax
+from statevar.core import access
+from statevar.core.attributes import attributes, set_attributes
+from statevar.core.cell import Cell, Layout
+from statevar.core.convert import Placeholder, is_numeric
+from statevar.core.settings_key import is_bound_method
+from statevar.core.stack import VariableStack
+from statevar.core.variable import Variable
+from statevar.core.view import VariableView
+from statevar.core.watch import Watched, WatchState
+from statevar.graph.callables import Function, HasRecipe, closure_of, held_by
+from statevar.graph.module import Module, fill_module
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import contents, is_stateful, walk
+
+#: The position of a step's result in the list of all that has been made so far.
+Place: TypeAlias = int
+#: The places of what `build` is given, which come before the result of any step.
+_ARRAYS, _AXES = 0, 1
+
+#: Yields each object that it needs, is sent that object's place, and returns its own. Generators
+#: stand in for recursion, which 500 layers that link to each other would exhaust.
+_Planning: TypeAlias = Generator[Any, Place, Place]
+
+
+def birth(obj: Variable | Watched) -> Cell | WatchState:
+    """What records when, and under which trace, a stateful object was made."""
+    return obj._cell if isinstance(obj, Variable) else obj._watch_state
+
+
+class _Step(NamedTuple):
+    make: Function
+    arguments: tuple[Place, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class Blueprint:
+    """How to make a result again from its arrays, as often as needed.
+
+    Modules and variables that were made inside are made anew. Older ones stay themselves, and are
+    held weakly so that a cached trace does not keep them alive.
+
+    Attributes:
+        tree: The structure of the result, in which a module or variable is one leaf.
+        leaf_of: For each array, the number of the leaf that it is, or is part of.
+        loose: The arrays that no path leads to, so that nothing would slice them again, by their
+            number. Each has a text that says what it is and the remedy.
+        steps: What to do in turn. With none, the leaves are the arrays.
+        leaves: The place of each leaf.
+    """
+
+    tree: Any
+    leaf_of: list[int]
+    loose: dict[int, str] = dataclasses.field(default_factory=dict)
+    steps: list[_Step] = dataclasses.field(default_factory=list)
+    leaves: list[Place] = dataclasses.field(default_factory=list)
+
+    def build(self, arrays: Sequence[object], axes: Sequence[int | None] | None = None) -> PyTree:
+        """`axes` says where each array has gained a stacking axis."""
+        if not self.steps:
+            return self.tree.unflatten(arrays)
+        made: list[object] = [arrays, axes]
+        for make, arguments in self.steps:
+            made.append(make(*[made[place] for place in arguments]))
+        return self.tree.unflatten([made[place] for place in self.leaves])
+
+
+class TakenApart(NamedTuple):
+    arrays: list[jax.Array]
+    blueprint: Blueprint
+    #: The older objects in the result. Whoever builds it later must keep them alive until then.
+    outer: list[object]
+
+
+def take_apart(result: PyTree, since: int) -> TakenApart:
+    """`since` is the serial at which the function started. What is older was not made by it."""
+    leaves, tree = jax.tree.flatten(result, is_leaf=is_stateful)
+    if all(map(is_numeric, leaves)):
+        return TakenApart(leaves, Blueprint(tree, list(range(len(leaves)))), [])
+    planner = _Planner(since)
+    blueprint = Blueprint(tree, [], planner.loose, planner.steps)
+    for number, leaf in enumerate(leaves):
+        if not is_stateful(leaf) and not is_numeric(leaf):
+            raise TypeError(
+                f"A transformed function returned {type(leaf).__name__} ({leaf!r:.60}). It can "
+                "return arrays, variables, modules, and containers or pytrees of them."
+            )
+        blueprint.leaves.append(planner.plan(leaf) if is_stateful(leaf) else planner.array(leaf))
+        blueprint.leaf_of += [number] * (len(planner.arrays) - len(blueprint.leaf_of))
+    planner.follow_paths([leaf for leaf in leaves if is_stateful(leaf)])
+    return TakenApart(planner.arrays, blueprint, planner.outer)
+
+
+class _Planner:
+    """Writes the steps. They are cached, so must hold no tracer and no object that is planned."""
+
+    def __init__(self, since: int) -> None:
+        self._since = since
+        self.steps: list[_Step] = []
+        self.arrays: list[jax.Array] = []
+        self.outer: list[object] = []
+        self.loose: dict[int, str] = {}
+        #: By id, each object whose identity matters, which keeps the id taken, and its place.
+        self._planned: dict[int, tuple[object, Place]] = {}
+        #: By the id of a variable, the number of its array.
+        self._array_of: dict[int, int] = {}
+        #: The attribute that is being planned, for messages.
+        self._attribute = ""
+
+    def plan(self, root: object) -> Place:
+        stack = [self._any(root)]
+        place: Any = None
+        while stack:
+            try:
+                needed = stack[-1].send(place)
+            except StopIteration as finished:
+                stack.pop()
+                place = finished.value
+            else:
+                stack.append(self._any(needed))
+                place = None
+        return place
+
+    def array(self, value: jax.Array) -> Place:
+        number = len(self.arrays)
+        self.arrays.append(value)
+        return self._step(lambda arrays: arrays[number], _ARRAYS)
+
+    def follow_paths(self, roots: list[object]) -> None:
+        """A variable counts as loose until a path from one of these is found to it."""
+        for node, _, _ in walk(roots, enters=lambda node: not self._is_outer(node)):
+            if id(node) in self._array_of:
+                self.loose.pop(self._array_of[id(node)], None)
+
+    def _step(self, make: Function, *arguments: Place) -> Place:
+        self.steps.append(_Step(make, arguments))
+        return _AXES + len(self.steps)
+
+    def _is_outer(self, obj: Any) -> bool:
+        # A view's birth is that of its origin, so it says nothing about the view.
+        has_birth = is_stateful(obj) and not isinstance(obj, VariableView)
+        return has_birth and birth(obj).born < self._since
+
+    def _any(self, obj: Any) -> _Planning:
+        if isinstance(obj, _jax.Tracer):
+            self.loose[len(self.arrays)] = (
+                f"its attribute {self._attribute} is a plain array that may differ by lane or "
+                "step. Hold it in an sv.Parameter, or make a constant with NumPy."
+            )
+            return self.array(obj)
+        if id(obj) in self._planned:
+            return self._planned[id(obj)][1]
+        if self._is_outer(obj):
+            self.outer.append(obj)
+            return self._step(weakref.ref(obj))
+        if isinstance(obj, VariableStack):
+            if obj._has_own_keys:
+                return (yield from self._call(VariableStack, tuple(obj.items())))
+            return (yield from self._call(_stack_by_id, tuple(obj.values())))
+        if is_stateful(obj) or type(obj) in (list, dict):
+            return (yield from self._mutable(obj))
+        if isinstance(obj, types.FunctionType) and self._refers_inside(held_by(obj)):
+            return (yield from self._function(obj))
+        return (yield from self._other(obj))
+
+    def _call(self, make: Function, *arguments: object) -> _Planning:
+        """Plan `make(*arguments)`, with what will stand for each argument."""
+        places = []
+        for argument in arguments:
+            places.append((yield argument))
+        return self._step(make, *places)
+
+    def _refers_inside(self, held: Iterable[object]) -> bool:
+        """Whether any of these leads straight to something that exists only in this trace."""
+        pending: list[Any] = list(held)
+        seen: dict[int, object] = {}
+        while pending:
+            obj = pending.pop()
+            if isinstance(obj, _jax.Tracer):
+                return True
+            if is_stateful(obj):
+                if birth(obj).born > self._since:
+                    return True
+            elif id(obj) not in seen:
+                seen[id(obj)] = obj
+                is_plain = type(obj) in (list, tuple, dict)
+                pending += [item for _, item in contents(obj)] if is_plain else held_by(obj)
+        return False
+
+    def _function(self, function: types.FunctionType) -> _Planning:
+        """A closure over the module that is being returned must follow its copy."""
+        place = self._step(
+            functools.partial(_blank_function, function.__code__, function.__globals__)
+        )
+        self._planned[id(function)] = function, place
+        parts = closure_of(function), function.__defaults__, function.__kwdefaults__
+        yield from self._call(_fill_function, function, *parts)
+        return place
+
+    def _mutable(self, obj: Any) -> _Planning:
+        """An object that is made blank and then filled, so that sharing and cycles survive."""
+        cls: Any = type(obj)
+        if isinstance(obj, VariableView):
+            place = yield from self._call(cls._over, obj.origin, obj.index, obj._made_for)
+            if id(obj) in self._planned:  # its origin holds it
+                return self._planned[id(obj)][1]
+        elif isinstance(obj, Variable):
+            place = self._blank_variable(obj)
+        else:
+            place = self._step(lambda: cls.__new__(cls))
+        self._planned[id(obj)] = obj, place
+        if isinstance(obj, dict):
+            yield from self._call(dict.update, obj, tuple(obj.items()))
+        elif isinstance(obj, list):
+            yield from self._call(list.extend, obj, tuple(obj))
+
+        own, enclosing, places = attributes(obj), self._attribute, []
+        for name, value in own.items():
+            self._attribute = f"{cls.__name__}.{name}"
+            places.append((yield value))
+        self._attribute = enclosing
+        if own:
+            self._step(functools.partial(_fill_attributes, tuple(own)), place, *places)
+        return place
+
+    def _blank_variable(self, variable: Variable) -> Place:
+        cls, cell = type(variable), variable._cell
+        layout, ready, site = variable._layout, variable._ready, cell.site
+        value = access.read_raw(cell)
+        if isinstance(value, Placeholder) and not is_numeric(value.leaf):
+            return self._step(lambda: cls._from_parts(value, layout, ready, site))
+        number = self._array_of[id(variable)] = len(self.arrays)
+        self.arrays.append(access.read(cell))
+        self.loose[number] = (
+            f"no path leads to a {cls.__name__} in {self._attribute}, so it could not be mapped "
+            "later. Hold it, or its module, in an attribute, list or dict, or return it too."
+        )
+
+        def make(arrays: Sequence[jax.Array], axes: Sequence[int | None] | None) -> Variable:
+            array, axis = arrays[number], axes[number] if axes else None
+            shifted: Layout = layout if axis is None else layout.with_axis(axis % array.ndim)
+            return cls._from_parts(array, shifted, ready, site)
+
+        return self._step(make, _ARRAYS, _AXES)
+
+    def _other(self, obj: Any) -> _Planning:
+        if type(obj) is tuple:
+            return (yield from self._call(lambda *items: items, *obj))
+        if is_bound_method(obj):
+            return (yield from self._call(_bind, obj.__func__, obj.__self__))
+        if type(obj) is functools.partial:
+            arguments = (obj.func, *obj.args)
+            return (yield from self._call(_apply, functools.partial, arguments, obj.keywords))
+        if isinstance(obj, HasRecipe):
+            transform, fn, options = obj.recipe
+            return (yield from self._call(_apply, transform, (fn,), options))
+        if isinstance(obj, set | collections.deque | bytearray | np.ndarray):
+            return self._step(lambda: copy.copy(obj))  # each call's result must have its own
+        tree: Any
+        leaves, tree = jax.tree.flatten(obj, is_leaf=is_stateful)
+        if not jax.tree_util.treedef_is_leaf(tree):
+            return (yield from self._call(tree.unflatten, tuple(leaves)))
+        is_instance = not isinstance(obj, type | types.ModuleType | types.FunctionType)
+        if is_instance and self._refers_inside(getattr(obj, "__dict__", {}).values()):
+            return (yield from self._mutable(obj))
+        return self._step(lambda: obj)
+
+
+def _stack_by_id(members: Iterable[Variable]) -> VariableStack:
+    return VariableStack({id(member): member for member in members})
+
+
+def _fill_attributes(names: tuple[str, ...], obj: object, *values: object) -> None:
+    own = dict(zip(names, values, strict=True))
+    if isinstance(obj, Module):
+        fill_module(obj, own)
+    else:
+        set_attributes(obj, own)
+
+
+def _blank_function(code: types.CodeType, scope: dict[str, object]) -> types.FunctionType:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, scope, closure=cells)
+
+
+def _fill_function(
+    function: types.FunctionType,
+    closure: dict[str, object],
+    defaults: tuple[object, ...] | None,
+    keyword_defaults: dict[str, object] | None,
+) -> None:
+    function.__defaults__, function.__kwdefaults__ = defaults, keyword_defaults
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name in closure:
+            cell.cell_contents = closure[name]
+
+
+def _apply(
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    return function(*args, **kwargs)
+
+
+def _bind(function: Any, instance: object) -> object:
+    return function.__get__(instance)

@@ -1,0 +1,273 @@
+"""The one engine: run a function once, and learn which variables it reads and writes.
+
+`TraceFrame` is enough for transforms that run the function at each call (`grad`, `vmap`). `stage`
+adds a jaxpr, for those that need the function as a pure one (`jit`, loops, branches, `remat`).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import copy
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from statevar import _jax
+from statevar.core import access
+from statevar.core.cell import Binding, Cell, Layout
+from statevar.core.frames import Frame, current_trace, peek
+from statevar.core.watch import MEMBERS, Watched, changed_in_trace
+from statevar.engine.blueprint import Blueprint, take_apart
+from statevar.engine.observations import Observation, content_ids, plain_containers, record
+from statevar.errors import TraceError
+from statevar.graph.callables import Function, function_name
+
+caching = contextvars.ContextVar("caching", default=True)
+
+
+@contextlib.contextmanager
+def uncached() -> Iterator[None]:
+    """Within this, every transform runs the Python body of its function."""
+    token = caching.set(False)
+    try:
+        yield
+    finally:
+        caching.reset(token)
+
+
+class _Original(NamedTuple):
+    """A plain list, dict or set on a module, with a copy from when the function first read it."""
+
+    description: str
+    container: Any
+    before: Any
+
+    def has_changed(self) -> bool:
+        if isinstance(self.container, set):  # a copy may have another order
+            return self.container != self.before
+        return content_ids(self.container) != content_ids(self.before)
+
+    def put_back(self) -> None:
+        container = self.container
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(self.before)
+
+
+class TraceFrame(Frame):
+    """The frame of a function that runs under a JAX trace of its own.
+
+    Attributes:
+        observations: What the function read of modules and containers, by owner and name.
+        held: The objects that the observations name by id.
+    """
+
+    has_own_trace = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.observations: dict[tuple[int, str], Observation] = {}
+        self.held: list[object] = []
+        self._originals: dict[int, _Original] = {}
+
+    def is_local(self, born: int, home: object) -> bool:
+        """Whether what was born then, under that trace, was made by the function itself."""
+        return born > self.opened and home is not None
+
+    def observe(self, owner: Watched, what: str) -> None:
+        state = owner._watch_state
+        if self.is_local(state.born, state.home) or (id(owner), what) in self.observations:
+            return
+        state.watched.add(what)
+        seen = record(owner, what, self.held)
+        self.observations[id(owner), what] = Observation(owner, what, seen)
+        if what == MEMBERS:
+            return
+        for _, container in plain_containers(owner, what):
+            description = f"the {type(container).__name__} in {type(owner).__name__}.{what}"
+            original = _Original(description, container, copy.copy(container))
+            self._originals.setdefault(id(container), original)
+
+    def __exit__(self, *exc_info: object) -> None:
+        super().__exit__()
+        # Plain containers cannot refuse a change, so it is found and undone afterwards.
+        changed = [original for original in self._originals.values() if original.has_changed()]
+        self._originals = {}
+        for original in changed:
+            original.put_back()
+        if changed and exc_info[0] is None:
+            raise changed_in_trace(changed[-1].description)
+
+    def substitute(self, cell: Cell, value: jax.Array, layout: Layout | None = None) -> None:
+        """Give `cell` another value here, without that counting as a write."""
+        layout = peek(cell, self.parent).layout if layout is None else layout
+        self.bindings[cell] = Binding(value, jax.typeof(value), layout)
+
+
+class StagingFrame(TraceFrame):
+    """Gives each variable a slot: a tracer of a throwaway trace just outside the function's.
+
+    JAX wants a function's inputs before it runs, but we only learn of a variable when it is
+    touched. A tracer of an outer trace may turn up at any time, though. The function's own trace
+    lists it among its constants, where identity finds it, and it is made an input afterwards.
+
+    Attributes:
+        types: The type and layout of every outer variable that was looked at, if only for that.
+    """
+
+    def __init__(self, commits: bool = True) -> None:
+        super().__init__()
+        self.commits = commits
+        self.slot_trace: _jax.Trace = None
+        self.slots: dict[Cell, jax.Array] = {}
+        self.types: dict[Cell, tuple[_jax.Aval, Layout]] = {}
+
+    def outer_binding(self, cell: Cell, writing: bool) -> Binding:
+        if not self.commits:  # no value will be fetched, so it cannot be a stale one
+            return peek(cell, self.parent)
+        return super().outer_binding(cell, writing)
+
+    def admit(self, cell: Cell, outer: Binding) -> Binding:
+        if outer.aval is None:
+            outer.value.array(cell)  # raises, saying what the variable holds instead
+        self.types[cell] = outer.aval, outer.layout
+        return self.slot_binding(cell, outer)
+
+    def slot_binding(self, cell: Cell, outer: Binding) -> Binding:
+        """Loops and `shard_map` override this, to give the function one part of a variable."""
+        return Binding(self.new_slot(cell, outer.aval), outer.aval, outer.layout)
+
+    def new_slot(self, cell: Cell, aval: _jax.Aval) -> jax.Array:
+        try:
+            self.slots[cell] = _jax.new_slot(self.slot_trace, aval)
+        except NotImplementedError:  # JAX tried to evaluate the slot
+            raise TraceError(
+                f"The value of {cell} is not known while tracing. Read it outside "
+                "jax.ensure_compile_time_eval(), or make it a plain attribute of a module."
+            ) from None
+        return self.slots[cell]
+
+    def peek(self, cell: Cell) -> Binding | None:
+        binding = self.bindings.get(cell)
+        if binding is None and not self.is_local(cell.born, cell.home) and cell not in self.types:
+            outer = peek(cell, self.parent)
+            self.types[cell] = outer.aval, outer.layout
+        return binding
+
+    def writes(self) -> dict[Cell, jax.Array]:
+        """A variable that ends with the value it came in with does not count."""
+        written = super().writes().items()
+        return {cell: value for cell, value in written if value is not self.slots.get(cell)}
+
+
+@dataclasses.dataclass(eq=False)
+class Staged:
+    """A function as a jaxpr from `(*closure, *arguments)` to `(*written values, *outputs)`.
+
+    Attributes:
+        closure: The jaxpr's leading inputs: a cell for a variable that is read, or a constant.
+        writes: The variables whose new values are the jaxpr's leading outputs.
+        touched: Every variable that was read or written, whether or not its value mattered.
+        blueprint: Makes the function's result from the other outputs.
+    """
+
+    jaxpr: _jax.Jaxpr
+    closure: list[Cell | jax.typing.ArrayLike]
+    writes: list[Cell]
+    touched: list[Cell]
+    blueprint: Blueprint
+
+    def __post_init__(self) -> None:
+        self.reads = [item for item in self.closure if isinstance(item, Cell)]
+        avals: list[Any] = [var.aval for var in self.jaxpr.outvars]
+        self.write_avals: list[_jax.Aval] = avals[: len(self.writes)]
+        self.out_avals: list[_jax.Aval] = avals[len(self.writes) :]
+
+    def closure_given(self, values: Mapping[Cell, jax.Array]) -> list[jax.typing.ArrayLike]:
+        return [values[item] if isinstance(item, Cell) else item for item in self.closure]
+
+    def separate(
+        self, results: Sequence[jax.Array]
+    ) -> tuple[dict[Cell, jax.Array], list[jax.Array]]:
+        """The jaxpr's results as the written values and the output arrays."""
+        return dict(zip(self.writes, results, strict=False)), list(results[len(self.writes) :])
+
+    def __call__(
+        self, values: Mapping[Cell, jax.Array], arguments: Sequence[object]
+    ) -> tuple[dict[Cell, jax.Array], list[jax.Array]]:
+        """The written values and the output arrays, given values for the cells that are read."""
+        return self.separate(_jax.eval_jaxpr(self.jaxpr, *self.closure_given(values), *arguments))
+
+    def on_lists(
+        self, values: Sequence[jax.Array], arguments: Sequence[object]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        """The same on lists, which are pytrees, in the order of `reads` and `writes`."""
+        writes, outputs = self(dict(zip(self.reads, values, strict=True)), arguments)
+        return list(writes.values()), outputs
+
+
+def stage(
+    fn: Function, arguments: Sequence[object], frame: StagingFrame | None = None
+) -> tuple[Staged, list[object]]:
+    """Trace `fn(*arguments)`, which are arrays or their types. No variable changes.
+
+    Also returns the outer modules and variables in the result, which `Staged` holds only weakly.
+    """
+    frame = frame or StagingFrame()
+    name = function_name(fn)
+    # Only arrays can be returned through JAX, so the two inner functions leave the rest here.
+    found: dict[str, Any] = {}
+
+    def body(*tracers: jax.Array) -> list[jax.Array]:
+        with frame:
+            arrays, found["blueprint"], found["outer"] = take_apart(fn(*tracers), frame.opened)
+            writes = frame.writes()
+            found["writes"], found["touched"] = list(writes), list(frame.bindings)
+        return [*writes.values(), *arrays]
+
+    def with_slots() -> None:
+        frame.slot_trace = current_trace()
+        try:
+            # JAX caches the slots for as long as the traced function lives, so it gets a new one.
+            closed = jax.make_jaxpr(named(body, name))(*arguments)
+            cells = {id(slot): cell for cell, slot in frame.slots.items()}
+            found["closure"] = [cells.get(id(const), const) for const in _jax.constants(closed)]
+            found["jaxpr"] = _jax.open_jaxpr(closed)
+        finally:
+            frame.slot_trace, frame.slots = None, {}
+
+    jax.make_jaxpr(named(with_slots, name))()
+    outer = found.pop("outer")
+    return Staged(**found), outer
+
+
+def named(fn: Function, name: str) -> Function:
+    """`fn` under the name that JAX should show for it in errors and profiles."""
+
+    def call(*args: object) -> object:
+        return fn(*args)
+
+    call.__name__ = call.__qualname__ = name
+    return call
+
+
+def read_all(cells: Iterable[Cell]) -> dict[Cell, jax.Array]:
+    return {cell: access.read(cell) for cell in cells}
+
+
+def commit(writes: Mapping[Cell, jax.Array]) -> None:
+    """Store what a transform wrote. It was checked at the line that wrote it."""
+    access.write_all(writes, writes.values(), check=False)
+
+
+def with_type_of(value: jax.Array, aval: _jax.Aval) -> jax.Array:
+    """`value` sharded as `aval` says, since JAX counts that as part of a carry's type."""
+    own = jax.typeof(value)
+    missing = _jax.varying_axes(aval) - _jax.varying_axes(own)
+    if missing:
+        value = jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
+    if own.sharding.spec != aval.sharding.spec and aval.sharding.mesh.explicit_axes:
+        value = jax.sharding.reshard(value, aval.sharding)
+    return value

@@ -1,0 +1,127 @@
+"""Staging a loop's body so that what it carries has the same type going in and coming out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from statevar import _jax
+from statevar.core import access
+from statevar.core.cell import Binding, Cell
+from statevar.core.convert import type_name
+from statevar.core.variable import Variable
+from statevar.engine.arguments import Split
+from statevar.engine.capture import Staged, StagingFrame, stage, with_type_of
+from statevar.errors import ShapeError, TraceError
+from statevar.graph.callables import Function
+from statevar.graph.trees import PyTree
+from statevar.graph.walk import is_stateful
+
+
+class LoopFrame(StagingFrame):
+    """The frame of one step, in which a stack of layers from `xs` is one of its rows."""
+
+    def __init__(self, sliced: Sequence[Cell], widened: dict[Cell, _jax.Aval]) -> None:
+        super().__init__()
+        self.sliced, self.widened = set(sliced), widened
+
+    def slot_binding(self, cell: Cell, outer: Binding) -> Binding:
+        aval, layout = self.widened.get(cell, outer.aval), outer.layout
+        if cell in self.sliced:
+            aval, layout = _jax.row_aval(aval), layout.without_axis(0)
+        return Binding(self.new_slot(cell, aval), aval, layout)
+
+    def peek(self, cell: Cell) -> Binding | None:
+        return self.bind(cell, writing=False) if cell in self.sliced else super().peek(cell)
+
+
+class Carry:
+    """The user's carry, whose modules and variables stay where they are, by reference."""
+
+    def __init__(self, initial: PyTree, sliced: Sequence[Cell] = ()) -> None:
+        self.split = Split(initial).check("loop carry")
+        self.arrays = self.split.arrays
+        self._sliced = sliced
+        #: Variables that come to differ between devices in the loop, under `shard_map`.
+        self._widened: dict[Cell, _jax.Aval] = {}
+
+    def arrays_of(self, returned: PyTree) -> list[jax.Array]:
+        """The arrays of a carry that the body returned, once its structure is checked."""
+        split = Split(returned)
+        leaves, tree = split.leaves, split.tree
+        if tree != self.split.tree:
+            raise TypeError(
+                f"The loop's body must return a carry of the structure it got, {self.split.tree}, "
+                f"but returned {tree}."
+            )
+        for old, new in zip(self.split.leaves, leaves, strict=True):
+            if new is not old and (is_stateful(old) or is_stateful(new)):
+                what = new if is_stateful(new) else old
+                raise TraceError(
+                    f"The loop's carry has {what._cell if isinstance(what, Variable) else what} on "
+                    "only one side of the body. Modules and variables are carried by reference, "
+                    "so return the same object; to carry a variable's value, use its .value."
+                )
+        return [leaves[place] for place in self.split.places]
+
+    def _frame(self) -> LoopFrame:
+        return LoopFrame(self._sliced, self._widened)
+
+    def stage(self, body: Function, others: Sequence[object]) -> tuple[Staged, list[object]]:
+        """Stage `body(*carry arrays, *others)`, whose outputs start with the new carry arrays."""
+        while True:
+            staged, outer = stage(body, [*self.arrays, *others], self._frame())
+            if not self._widen(staged, staged.out_avals):
+                return staged, outer
+
+    def stage_condition(self, test: Function) -> tuple[Staged, list[object]]:
+        staged, outer = stage(test, self.arrays, self._frame())
+        if [(aval.shape, aval.dtype) for aval in staged.out_avals] != [((), bool)]:
+            got = ", ".join(map(type_name, staged.out_avals))
+            raise TypeError(f"A loop's condition must return one boolean, but got ({got}).")
+        self._widen(staged, [])
+        return staged, outer
+
+    def _widen(self, staged: Staged, carried: Sequence[_jax.Aval]) -> bool:
+        """Promote what the body promotes. The body must then be traced again, as in JAX."""
+        arrays_widened = self._widen_arrays(carried)
+        return self._widen_variables(staged) or arrays_widened
+
+    def _widen_arrays(self, carried: Sequence[_jax.Aval]) -> bool:
+        widened = False
+        for i, (array, new) in enumerate(zip(self.arrays, carried, strict=False)):
+            old = jax.typeof(array)
+            if old.weak_type and old.dtype != new.dtype:  # as for a sum that starts from `0`
+                with jax.numpy_dtype_promotion("standard"):
+                    dtype = jnp.result_type(array, new.dtype)
+                self.arrays[i], widened = jax.lax.convert_element_type(array, dtype), True
+            elif not _jax.varying_axes(new) <= _jax.varying_axes(old):
+                self.arrays[i], widened = with_type_of(array, new), True
+        return widened
+
+    def _widen_variables(self, staged: Staged) -> bool:
+        widened = False
+        for cell, new in zip(staged.writes, staged.write_avals, strict=True):
+            old = self._widened.get(cell) or access.typed(cell).aval
+            old = _jax.row_aval(old) if cell in self._sliced else old
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                raise ShapeError(
+                    f"The loop's body changes {cell} from {type_name(old)} to {type_name(new)}, "
+                    "but a compiled loop needs fixed shapes. Resize it before the loop."
+                )
+            if cell not in self._sliced and not _jax.varying_axes(new) <= _jax.varying_axes(old):
+                self._widened[cell] = jax.typeof(with_type_of(self.first_value(cell), new))
+                widened = True
+        return widened
+
+    def first_value(self, cell: Cell) -> jax.Array:
+        """What the loop starts with for a variable that it carries."""
+        value = access.read(cell)
+        return with_type_of(value, self._widened[cell]) if cell in self._widened else value
+
+
+def like(new: Sequence[jax.Array], old: Sequence[jax.Array]) -> list[jax.Array]:
+    """A body's results with the sharding types of its inputs."""
+    return [with_type_of(value, jax.typeof(was)) for value, was in zip(new, old, strict=True)]

@@ -1,0 +1,438 @@
+"""Building the objects that a model file describes. Nothing in the file is trusted."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import difflib
+import enum
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from statevar.core.attributes import class_attribute, slot_names
+from statevar.core.cell import Layout
+from statevar.core.containers import VarDict, VarList
+from statevar.core.settings_key import is_bound_method
+from statevar.core.stack import VariableStack
+from statevar.core.variable import Variable, completed_names, normalized_axis
+from statevar.core.view import VariableView, frozen_entry
+from statevar.graph.callables import HasRecipe
+from statevar.graph.module import Module, adopt_members
+from statevar.graph.trees import DICTS
+from statevar.interop.optimizer import DERIVED_ATTRIBUTES, Optimizer, rebuild
+from statevar.model_files import builtin_codecs
+from statevar.model_files.builtin_codecs import as_int, as_list, as_text
+from statevar.model_files.codecs import Codec
+from statevar.model_files.index import Index, Node, named_items
+from statevar.model_files.names import FACTORIES, OPTIMIZERS, TRANSFORMS, Names, name_of
+from statevar.model_files.values import ValueReader, optimizer_fits
+
+#: Yields the nodes that it needs, is sent their objects, and returns its own. References can chain
+#: through a whole model, which is deeper than Python recurses.
+Task = Generator[Any, Any, Any]
+
+_INDEX_ENTRIES = (int, slice, np.ndarray, np.generic, Variable, types.NoneType, types.EllipsisType)
+
+
+class _Cycle(Exception):
+    """A node is needed for its own parts. An object on the way has to be filled in later."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class Decoder:
+    """Builds one file's model. A node with the tag `$name` is built by the method `_name`."""
+
+    def __init__(
+        self, index: Index, names: Names, codecs: Mapping[str, Codec], reader: ValueReader
+    ) -> None:
+        self._index, self._names, self._codecs, self._reader = index, names, codecs, reader
+        self._made: dict[int, Any] = {}
+        self._started: set[int] = set()
+        self._postponed: list[tuple[Any, Task]] = []
+        #: What has to wait until every object is whole, and before that the dicts and sets.
+        self._rehashing: list[tuple[Any, Callable[[], Any]]] = []
+        self._finishing: list[tuple[Any, Callable[[], Any]]] = []
+
+    def decode(self, root: Any) -> Any:
+        (model,) = self._run(root, self._all([root]))
+        while self._postponed:
+            self._run(*self._postponed.pop())
+        for node, finish in self._rehashing + self._finishing:
+            with self._index.blaming(node):
+                finish()
+        return model
+
+    def _run(self, node: Any, task: Task) -> Any:
+        """Run `task`, and a task for each node that it asks for, on a stack of our own."""
+        stack, result, cycle = [(node, task)], None, None
+        try:
+            while stack:
+                node, task = stack[-1]
+                try:
+                    needed = task.send(result) if cycle is None else task.throw(cycle)
+                except StopIteration as stop:
+                    result, cycle = stop.value, None
+                except _Cycle as error:
+                    if error.node is node:
+                        raise ValueError("it is made from itself") from None
+                    cycle = error
+                else:
+                    stack.append((needed, self._build(needed)))
+                    result = cycle = None
+                    continue
+                stack.pop()
+        except Exception as error:
+            raise self._index.mistake(node, error) from error
+        return result
+
+    def _all(self, nodes: Iterable[Any]) -> Task:
+        """The object of each node. Those that are not made yet are asked for."""
+        objects = []
+        for node in nodes:
+            if type(node) is dict and "$ref" in node:
+                node = self._index.target(node)
+            if type(node) not in (list, dict):
+                objects.append(node)
+            elif id(node) in self._made:
+                objects.append(self._made[id(node)])
+            elif id(node) in self._started:
+                raise _Cycle(node)
+            else:
+                objects.append((yield node))
+        return objects
+
+    def _build(self, node: Any) -> Task:
+        self._started.add(id(node))
+        try:
+            tag = "$list" if type(node) is list else self._index.tags[id(node)]
+            if tag in builtin_codecs.VALUE_DECODERS:
+                made = builtin_codecs.VALUE_DECODERS[tag](node[tag])
+            elif tag in ("$array", "$scalar"):
+                made = self._reader.array(node)
+            elif tag in ("$class", "$function"):
+                made = self._names.find(node[tag])
+            else:
+                made = yield from getattr(self, f"_{tag[1:]}")(node)
+        finally:
+            self._started.remove(id(node))
+        self._made[id(node)] = made
+        return made
+
+    def _fill(self, node: Any, obj: Any, fill: Callable[[Any, Any], Task]) -> Task:
+        """Make `obj` known while it is blank, so that its parts can refer back to it."""
+        self._made[id(node)] = obj
+        try:
+            yield from fill(node, obj)
+        except _Cycle as cycle:
+            self._postponed.append((node, fill(node, obj)))
+            if "$codec" in cycle.node and fill != self._attributes:
+                raise  # a codec must get its containers whole
+        return obj
+
+    def _named(self, node: Node) -> Task:
+        items = named_items(node)
+        return dict(zip(items, (yield from self._all(items.values())), strict=True))
+
+    def _class(self, node: Node, key: str, base: Any, what: str) -> Any:
+        cls = self._names.find(node[key])
+        if not isinstance(cls, type) or not issubclass(cls, base):
+            raise ValueError(f"{node[key]} is not {what}")
+        return cls
+
+    def _attributes(self, node: Node, obj: Any) -> Task:
+        """Written straight into the object, so that no property or `__setattr__` runs."""
+        cls, found = type(obj), (yield from self._named(node))
+        base = next((b for b in _OWN_BASES if isinstance(obj, b)), object)
+        slots = slot_names(cls)
+        for name, value in found.items():
+            if inspect.isdatadescriptor(class_attribute(base, name)):
+                raise ValueError(f"a file cannot set the attribute {name} of a {cls.__name__}")
+            if name in slots:
+                object.__setattr__(obj, name, value)
+            else:
+                object.__getattribute__(obj, "__dict__")[name] = value
+        if isinstance(obj, Module):
+            self._finishing.append((node, functools.partial(_adopt_members, obj, node, found)))
+
+    def _module(self, node: Node) -> Task:
+        cls = self._class(node, "$module", Module, "a subclass of sv.Module")
+        module = yield from self._fill(node, Module.__new__(cls), self._attributes)
+        if issubclass(cls, Optimizer):
+            self._finishing.append((node, functools.partial(self._restart, module, node)))
+        return module
+
+    def _restart(self, optimizer: Optimizer, node: Node) -> None:
+        """The one place where loading calls a function with settings from the file."""
+        for name in named_items(node):
+            if name in DERIVED_ATTRIBUTES or callable(class_attribute(type(optimizer), name)):
+                raise ValueError(f"a file cannot set the attribute {name} of an Optimizer")
+        factory = optimizer.factory
+        if name_of(factory) not in OPTIMIZERS and not self._names.vouches_for(factory):
+            raise ValueError(
+                "its factory is not one of Optax's optimizers. Name one such as optax.adam, or "
+                f"pass allow={[name_of(factory) or 'a.top_level.function']}"
+            )
+        self._check_arguments(optimizer.settings)
+        self._check_arguments(optimizer.state, len(self._index.tags) * 4)
+        try:
+            rebuild(optimizer)
+            fits = optimizer_fits(optimizer)
+        except KeyError:
+            fits = False
+        if not fits:
+            raise ValueError("its stored state does not suit this factory, settings and target")
+
+    def _check_arguments(
+        self, arguments: Any, most: int = builtin_codecs.MOST_ARGUMENT_PARTS
+    ) -> None:
+        """Optax calls masks and schedules as it starts, and a module's code is not Optax's."""
+        for part in builtin_codecs.parts(arguments, most):
+            if isinstance(part, HasRecipe):
+                self._check_arguments(part.recipe.fn)
+            owner = part.__self__ if is_bound_method(part) else part
+            cls = owner if isinstance(owner, type) else type(owner)
+            has_code = callable(part) or isinstance(part, Module)
+            if has_code and issubclass(cls, _OWN_BASES) and not self._names.vouches_for(cls):
+                raise ValueError(
+                    f"loading could call a {cls.__name__}. Pass allow={[name_of(cls)]}"
+                )
+
+    def _variable(self, node: Node) -> Task:
+        cls = self._class(node, "$variable", Variable, "a subclass of sv.Variable")
+        if issubclass(cls, VariableView):
+            raise ValueError("a view is written as $view")
+        value = self._reader.variable(node)
+        axis, names = node.get("$batch_axis"), node.get("$axis_names")
+        axis = normalized_axis(None if axis is None else as_int(axis), value.ndim)
+        names = completed_names(None if names is None else as_list(names), value.ndim, axis)
+        ready = node.get("$ready_to_trace", cls._ready_by_default)
+        if ready is not None and type(ready) is not bool:
+            raise ValueError("$ready_to_trace must be true, false or null")
+        if cls._is_stream and not node["$dtype"].startswith("key<"):
+            raise ValueError(f"a {cls.__name__} holds typed keys, not {node['$dtype']}")
+        variable = cls._from_parts(value, Layout(axis, names), ready)
+        return (yield from self._fill(node, variable, self._attributes))
+
+    def _view(self, node: Node) -> Task:
+        cls = self._class(node, "$view", VariableView, "a subclass of sv.VariableView")
+        origin, index = yield from self._all([node["$origin"], node["$index"]])
+        entries = index if type(index) is tuple else (index,)
+        if not isinstance(origin, Variable):
+            raise ValueError("$origin must be a variable")
+        if not all(isinstance(entry, _INDEX_ENTRIES) for entry in entries):
+            raise ValueError("$index may hold integers, slices, NumPy arrays and variables only")
+        is_as_made = "$made_for" not in node  # a stacked view may have no shape until it is mapped
+        ndim, axis = as_list(
+            [origin.ndim, origin.batch_axis] if is_as_made else node["$made_for"], 2
+        )
+        kept = tuple(map(frozen_entry, entries))
+        made_for = as_int(ndim), None if axis is None else as_int(axis)
+        view = cls._over(origin, kept if type(index) is tuple else kept[0], made_for)
+        if is_as_made:
+            _ = view.shape  # refuses an index that is out of range
+        return (yield from self._fill(node, view, self._attributes))
+
+    def _object(self, node: Node) -> Task:
+        cls = self._class(node, "$object", object, "a class")
+        base: Any = builtin_codecs.native_base(cls)
+        if base not in builtin_codecs.PLAIN_BASES or issubclass(cls, _OWN_BASES):
+            raise ValueError(f"a {cls.__name__} cannot be written as $object")
+        return (yield from self._fill(node, base.__new__(cls), self._attributes))
+
+    def _blank(self, node: Any, default: type, bases: tuple[type, ...]) -> Any:
+        if type(node) is list or "$type" not in node:
+            return default()
+        cls = self._class(node, "$type", default, f"a kind of {default.__name__}")
+        base = next(
+            (b for b in (VarList, VarDict) if issubclass(cls, b)), builtin_codecs.native_base(cls)
+        )
+        if builtin_codecs.native_base(cls) not in bases or issubclass(cls, Module):
+            raise ValueError(f"a {cls.__name__} cannot be written as ${default.__name__}")
+        return base.__new__(cls)  # type: ignore[call-overload]
+
+    def _list(self, node: Any) -> Task:
+        return self._fill(node, self._blank(node, list, (list,)), self._list_items)
+
+    def _list_items(self, node: Any, obj: Any) -> Task:
+        items = yield from self._all(node if type(node) is list else as_list(node["$list"]))
+        if type(node) is dict:
+            yield from self._attributes(node, obj)
+        (VarList if isinstance(obj, VarList) else list).extend(obj, items)
+
+    def _dict(self, node: Node) -> Task:
+        return self._fill(node, self._blank(node, dict, DICTS), self._dict_items)
+
+    def _pairs(self, pairs: Any) -> Task:
+        nodes = itertools.chain.from_iterable(as_list(pair, 2) for pair in as_list(pairs))
+        flat = yield from self._all(nodes)
+        return list(map(builtin_codecs.check_key, flat[::2])), flat[1::2]
+
+    def _hash_in(self, node: Node, keys: list[Any], put: Callable[[], None]) -> None:
+        """In a cycle a key may still be blank, and its hash may depend on its attributes."""
+        hashes = None
+        with contextlib.suppress(Exception):  # a real mistake is raised by the second try
+            put()
+            hashes = list(map(hash, keys))
+
+        def again() -> None:
+            if hashes != list(map(hash, keys)):
+                put()
+
+        self._rehashing.append((node, again))
+
+    def _dict_items(self, node: Node, obj: Any) -> Task:
+        keys, items = yield from self._pairs(node["$dict"])
+        if "$default" in node:
+            (obj.default_factory,) = yield from self._all([node["$default"]])
+        yield from self._attributes(node, obj)
+        base: Any = VarDict if isinstance(obj, VarDict) else builtin_codecs.native_base(type(obj))
+
+        def put() -> None:
+            base.clear(obj)
+            for key, item in _distinct(keys, items).items():
+                base.__setitem__(obj, key, item)
+
+        self._hash_in(node, keys, put)
+
+    def _mapping(self, node: Node) -> Task:
+        def fill(node: Node, obj: dict[str, Any]) -> Task:
+            obj.update((yield from self._named(node)))
+
+        return self._fill(node, {}, fill)
+
+    def _set(self, node: Node) -> Task:
+        def fill(node: Node, obj: set[Any]) -> Task:
+            members = list(
+                map(builtin_codecs.check_key, (yield from self._all(as_list(node["$set"]))))
+            )
+
+            def put() -> None:
+                obj.clear()
+                obj.update(members)
+
+            self._hash_in(node, members, put)
+
+        return self._fill(node, set(), fill)
+
+    def _deque(self, node: Node) -> Task:
+        def fill(node: Node, obj: collections.deque[Any]) -> Task:
+            obj.extend((yield from self._all(as_list(node["$deque"]))))
+
+        most = None if node.get("$maxlen") is None else as_int(node["$maxlen"])
+        if most is not None and len(as_list(node["$deque"])) > most:
+            raise ValueError(f"it has more than {most} items. Remove some, or raise $maxlen")
+        return self._fill(node, collections.deque(maxlen=most), fill)
+
+    def _frozenset(self, node: Node) -> Task:
+        members = list(
+            map(builtin_codecs.check_key, (yield from self._all(as_list(node["$frozenset"]))))
+        )
+        made = frozenset(members)
+
+        def check() -> None:
+            if not all(member in made for member in members):
+                raise ValueError("the hash of a member depends on a cycle. Write $set instead")
+
+        self._rehashing.append((node, check))
+        return made
+
+    def _tuple(self, node: Node) -> Task:
+        return tuple((yield from self._all(as_list(node["$tuple"]))))
+
+    def _slice(self, node: Node) -> Task:
+        return slice(*(yield from self._all(as_list(node["$slice"], 3))))
+
+    def _stack(self, node: Node) -> Task:
+        members = as_list(node["$stack"])
+        if members and type(members[0]) is list:
+            stack = VariableStack(_distinct(*(yield from self._pairs(members))))
+            stack._closed_to_others = True
+            return stack
+        return VariableStack({id(v): v for v in (yield from self._all(members))})
+
+    def _namedtuple(self, node: Node) -> Task:
+        cls = self._class(node, "$namedtuple", tuple, "a named tuple")
+        found = cls._field_defaults | (yield from self._named(node))
+        if found.keys() != set(cls._fields):
+            raise ValueError(f"a {cls.__name__} has the fields {cls._fields}, not {tuple(found)}")
+        return tuple.__new__(cls, [found[name] for name in cls._fields])
+
+    def _enum(self, node: Node) -> Task:
+        cls = self._class(node, "$enum", enum.Enum, "an enum")
+        (member,) = yield from self._all([node["$member"]])
+        if issubclass(cls, enum.Flag) and not isinstance(member, str):
+            return cls(as_int(member))
+        if not isinstance(member, str) or member not in cls.__members__:
+            raise ValueError(f"$member must be one of {', '.join(cls.__members__)}")
+        return cls.__members__[member]
+
+    def _method(self, node: Node) -> Task:
+        name, (owner,) = as_text(node["$method"]), (yield from self._all([node["$owner"]]))
+        cls = owner if isinstance(owner, type) else type(owner)
+        if not issubclass(cls, _OWN_BASES) and not self._names.vouches_for(cls):
+            raise ValueError(f"a method of a {cls.__name__} needs allow={[name_of(cls)]}")
+        found = class_attribute(cls, name) if builtin_codecs.is_method_name(name) else None
+        if isinstance(found, classmethod):
+            return found.__get__(None, cls)
+        if not callable(found) or not hasattr(type(found), "__get__") or owner is cls:
+            close = difflib.get_close_matches(name[:100], dir(cls), n=1)
+            hint = f". Did you mean {close[0]}?" if close and close != [name] else ""
+            raise ValueError(f"{cls.__name__} has no ordinary method {name!r:.60}{hint}")
+        return found.__get__(owner, cls)
+
+    def _partial(self, node: Node) -> Task:
+        arguments = yield from self._all([node["$partial"], *as_list(node.get("$args", []))])
+        return functools.partial(*arguments, **(yield from self._named(node)))
+
+    def _transform(self, node: Node) -> Task:
+        if node["$transform"] not in TRANSFORMS:
+            raise ValueError(f"{node['$transform']} is not one of statevar's transforms")
+        (function,), options = (yield from self._all([node["$of"]])), (yield from self._named(node))
+        if not callable(function):
+            raise ValueError("$of must be a function")
+        collections.deque(
+            builtin_codecs.parts(options, builtin_codecs.MOST_ARGUMENT_PARTS), maxlen=0
+        )
+        return self._names.find(node["$transform"])(function, **options)
+
+    def _call(self, node: Node) -> Task:
+        if node["$call"] not in FACTORIES:
+            raise ValueError(f"$call makes initializers and schedules only, not {node['$call']}")
+        arguments = yield from self._named(node)
+        self._check_arguments(arguments)
+        return self._names.find(node["$call"])(**arguments)
+
+    def _codec(self, node: Node) -> Task:
+        name = as_text(node["$codec"])
+        if name not in self._codecs:
+            raise ValueError(
+                f"it needs the codec {name!r:.60}. Pass that in codecs=, or call sv.register_codec"
+            )
+        (data,) = yield from self._all([node["$data"]])
+        return self._codecs[name].decode(data)
+
+
+_OWN_BASES = (Module, VariableView, Variable, VarList, VarDict)
+
+
+def _distinct(keys: list[Any], items: list[Any]) -> dict[Any, Any]:
+    found = dict(zip(keys, items, strict=True))
+    if len(found) < len(keys):
+        raise ValueError("two of its keys are equal")
+    return found
+
+
+def _adopt_members(module: Module, node: Node, found: dict[str, Any]) -> None:
+    # A container that many modules share is walked once, for the module where it stands.
+    for name, child in named_items(node).items():
+        is_shared = type(child) is dict and "$ref" in child
+        if not is_shared or not isinstance(found[name], list | tuple | dict):
+            adopt_members(module, name, found[name])

@@ -1,0 +1,1 @@
+"""From a traced model to a graph of which layer feeds which."""

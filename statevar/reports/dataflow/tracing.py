@@ -1,0 +1,112 @@
+"""Tracing a model abstractly, for its dataflow. Nothing is computed and no variable changes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from statevar.core import access
+from statevar.core.cell import Cell, next_serial
+from statevar.core.variable import TrainVar, Variable
+from statevar.engine.capture import Staged, StagingFrame, stage, uncached
+from statevar.graph import trees
+from statevar.graph.callables import Function
+from statevar.graph.paths import Target
+from statevar.graph.walk import is_stateful
+from statevar.reports.dataflow.graph import Dataflow, Node
+from statevar.reports.dataflow.interception import Recorder, mapped
+from statevar.reports.dataflow.layers import Structure
+from statevar.reports.dataflow.operations import Flattener, Value
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
+
+
+def inspect_model(
+    model: Target,
+    inputs: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    method: str | None,
+    depth: int | None,
+) -> tuple[Structure, Dataflow | None]:
+    """The layers of a model and, if there is anything to call it with, their dataflow."""
+    if depth is not None and (type(depth) is not int or depth < 0):
+        raise ValueError(f"depth must be None or an int from 0 up, but got {depth!r}.")
+    structure = Structure(model)
+    if not inputs and kwargs is None and method is None:
+        return structure, None
+    method = method or "__call__"
+    if not callable(getattr(model, method, None)):
+        raise TypeError(
+            f"{type(model).__name__} has no {method} to trace. Name one of its methods with "
+            "method=, or leave out the inputs for the structure alone."
+        )
+    arguments = tuple(inputs), dict(kwargs or {})
+    named = _named_inputs(*arguments)
+    arrays = [(name, leaf) for name, leaf in named if not isinstance(leaf, Variable)]
+    recorder = Recorder(structure)
+
+    def forward(*tracers: jax.Array) -> None:
+        remaining = iter(tracers)
+        args, keywords = mapped(
+            lambda x: next(remaining) if isinstance(x, _ARRAYS) else x, arguments
+        )
+        run = functools.partial(getattr(model, method), *args, **keywords)
+        recorder.record(structure.root, method, run)
+
+    try:
+        with uncached(), recorder.active(type(module) for module, _ in structure.modules.values()):
+            staged = _stage_afresh(forward, [leaf for _, leaf in arrays])
+    except Exception as error:
+        if any(type(x) in (tuple, list) and x and {*map(type, x)} == {int} for x in inputs):
+            error.add_note("To give a shape as an input, pass jax.ShapeDtypeStruct(shape, dtype).")
+        raise
+    values = [Value(var.aval) for var in staged.jaxpr.invars]
+    given = values[len(staged.closure) :]
+    starts = {
+        v: Node("input", name, aval=v.aval) for (name, _), v in zip(arrays, given, strict=True)
+    }
+    variables_given = {id(leaf): name for name, leaf in named if isinstance(leaf, Variable)}
+    strays = []
+    for item, value in zip(staged.closure, values, strict=False):
+        variable = item.variable() if isinstance(item, Cell) else None
+        key = id(variable)
+        for role, names in (("weight", structure.parameters), ("input", variables_given)):
+            if key in names:
+                starts[value] = Node(role, names[key], aval=value.aval)
+        if isinstance(variable, TrainVar) and value not in starts:
+            strays.append(item)
+    if strays:
+        access.warn(
+            f"The call uses TrainVars that the model has no path to, such as {strays[0]}, so the "
+            "report leaves them out. Hold their layer itself in an attribute, not only a function "
+            "such as sv.jit(layer)."
+        )
+    flattener = Flattener(recorder.calls)
+    flattener.run(staged.jaxpr, values)
+    return structure, Dataflow(flattener.operations, starts, depth)
+
+
+def _stage_afresh(forward: Function, arrays: list[Any]) -> Staged:
+    found: list[Staged] = []
+
+    def run() -> None:
+        found.append(stage(forward, arrays, StagingFrame(commits=False))[0])
+
+    # JAX's caches go by the named axes in scope. Under a new one, no cached trace can hide a layer
+    # call, and no marked trace is ever used again.
+    jax.make_jaxpr(run, axis_env=[(f"statevar_report_{next_serial()}", 1)])()
+    return found[0]
+
+
+def _named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    """The arrays and variables of a call, in the order in which `mapped` visits them."""
+    named: list[tuple[str, Any]] = []
+    for tree in (args[0] if len(args) == 1 else args, kwargs):
+        for keys, leaf in trees.leaves_with_keys(tree, is_stateful):
+            if isinstance(leaf, (*_ARRAYS, Variable)):
+                named.append(("input" + jax.tree_util.keystr(keys), leaf))
+    return [("input", named[0][1])] if len(named) == 1 else named

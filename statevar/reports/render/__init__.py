@@ -1,0 +1,1 @@
+"""Showing records: as text, HTML, spreadsheets and treescope."""

@@ -1,0 +1,145 @@
+"""The forms in which compiled steps keep values between calls, unseen by users.
+
+Each has an attribute `array`, which a step reads its input from and stores its result to.
+"""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from statevar import _jax
+from statevar.core.cell import Cell, Holder
+from statevar.core.convert import Placeholder
+from statevar.runtime.pack_math import unstack
+
+
+class Owned(Holder):
+    """An array that nobody else has seen, so that a step may donate it."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: jax.Array) -> None:
+        self.array = array
+
+    def share(self, cell: Cell) -> jax.Array:
+        cell.replace(self.array)  # the reader may keep it, so the next step must work on a copy
+        return self.array
+
+
+class KeyData(Holder):
+    """A typed key as its raw bits, which JAX dispatches several times faster."""
+
+    __slots__ = ("array", "dtype")
+
+    def __init__(self, array: jax.Array, dtype: Any) -> None:
+        self.array, self.dtype = array, dtype
+
+    def share(self, cell: Cell) -> jax.Array:
+        with _jax.outside_traces():  # a read under a trace must still give a concrete key
+            return jax.random.wrap_key_data(self.array, dtype=self.dtype)
+
+
+_stack = jax.jit(lambda *rows: jnp.stack(rows))
+_unstack = jax.jit(unstack)
+
+
+class Pack:
+    """Small variables of one type, stacked so that they are dispatched as one array.
+
+    Making one moves the cells into it: each then holds a `Row`.
+
+    Attributes:
+        members: The cell of each row. A cell holds its pack, so these are weak.
+        intact: False once a member has taken a value of its own.
+    """
+
+    __slots__ = ("_cut", "array", "intact", "members")
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self.array = _stack(*map(plain_array, cells))
+        #: The array that was last cut into rows, and those rows.
+        self._cut: tuple[jax.Array | None, Sequence[jax.Array]] = None, ()
+        self.members = tuple(map(weakref.ref, cells))
+        self.intact = False  # an interrupt in the loop must not leave a pack that passes for whole
+        for position, cell in enumerate(cells):
+            cell.replace(Row(self, position))
+        self.intact = True
+
+    @staticmethod
+    def holding(cell: Cell) -> Pack | None:
+        value = cell.value
+        return value.pack if isinstance(value, Row) and value.pack.intact else None
+
+    def cut(self) -> Sequence[jax.Array]:
+        """Cut out all rows in one call, since whoever reads one often reads the rest."""
+        with _jax.outside_traces():
+            rows = _unstack(self.array)
+        self._cut = self.array, rows
+        return rows
+
+
+class Row(Holder):
+    """The value of a variable that lives in a pack."""
+
+    __slots__ = ("pack", "position")
+
+    def __init__(self, pack: Pack, position: int) -> None:
+        self.pack, self.position = pack, position
+
+    @property
+    def array(self) -> jax.Array:
+        source, rows = self.pack._cut
+        return (rows if source is self.pack.array else self.pack.cut())[self.position]
+
+    def share(self, cell: Cell) -> jax.Array:
+        return self.array
+
+    def release(self) -> None:
+        self.pack.intact = False
+
+
+class Restacked:
+    """A stack of values for a reader that was compiled for a pack which has since come apart."""
+
+    __slots__ = ("_cells", "_rows", "_stacked")
+
+    def __init__(self, cells: Sequence[Cell]) -> None:
+        self._cells = cells
+        self._rows: list[jax.Array | None] = [None]
+        self._stacked: Any = None
+
+    @property
+    def array(self) -> jax.Array:
+        rows: list[jax.Array | None] = [*map(plain_array, self._cells)]
+        if not all(map(operator.is_, rows, self._rows)):
+            self._rows, self._stacked = rows, _stack(*rows)
+        return self._stacked
+
+
+class FirstKey:
+    """Where the first value of an abstract key goes. Until then the variable stays abstract."""
+
+    def __init__(self, cell: Cell, dtype: Any) -> None:
+        self._cell, self._dtype = cell, dtype
+
+    def _store(self, bits: jax.Array) -> None:
+        self._cell.replace(KeyData(bits, self._dtype))
+
+    array = property(fset=_store)
+
+
+def plain_array(cell: Cell) -> jax.Array:
+    value = cell.shared()
+    return value.array(cell) if isinstance(value, Placeholder) else value
+
+
+def private_copy(array: jax.Array) -> jax.Array:
+    if array.is_fully_addressable:
+        return jax.device_put(array, may_alias=False)  # unlike `jnp.copy`, it compiles nothing
+    return jnp.copy(array)

@@ -1,0 +1,124 @@
+"""Choosing how each variable enters and leaves an executable: as it is, donated, or in a pack.
+
+The choice follows from the jaxpr alone, never from timing or from what ran before. XLA rounds
+differently for different layouts, and a resumed run must round as the original did.
+"""
+
+from __future__ import annotations
+
+import collections
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from jax.sharding import Sharding
+
+from statevar import _jax
+from statevar.core.dtypes import is_key
+from statevar.runtime import pack_math
+
+# Measured on CPU; docs/performance.md gives the reasons.
+DONATE_FROM_BYTES = 1 << 17
+PACK_UP_TO_BYTES = 1 << 12
+PACK_FROM_COUNT = 48
+PACK_LENGTH = 16
+FEWEST_OF_ONE_FORMULA = 8
+
+#: Some variables, as positions in a list of `Use`s.
+Group: TypeAlias = list[int]
+
+
+class Form(enum.Enum):
+    PLAIN = enum.auto()
+    DONATED = enum.auto()
+    KEY_DATA = enum.auto()
+    PACK = enum.auto()
+
+
+class Port(NamedTuple):
+    """One array that goes in or out of the executable, for one variable or a pack of them."""
+
+    form: Form
+    #: The positions of its variables among the jaxpr's inputs, or () if it is only written.
+    #: A pack that is only read has None for the rows that are not needed.
+    inputs: tuple[int | None, ...]
+    #: The same among the jaxpr's outputs, or () if it is only read.
+    outputs: tuple[int, ...]
+    dtype: Any
+    sharding: Sharding | None
+
+
+class Use(NamedTuple):
+    """How a jaxpr uses one variable."""
+
+    #: Its positions among the inputs and the outputs, if it is read and if it is written.
+    input: int | None
+    output: int | None
+    aval: _jax.Aval
+    #: Whether it is read and written, and ends with the type that it came with.
+    is_updated: bool
+    sharding: Sharding | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.aval.size * self.aval.dtype.itemsize
+
+
+def choose_ports(
+    jaxpr: _jax.Jaxpr, uses: Sequence[Use], may_donate: bool, may_pack: bool
+) -> list[tuple[Port, Group]]:
+    """The ports, each with its variables. Those that are written come first."""
+    chosen: list[tuple[Form, Group]] = []
+    small: dict[_jax.Aval, Group] = collections.defaultdict(list)
+    for i, use in enumerate(uses):
+        if is_key(use.aval.dtype):
+            chosen.append((Form.KEY_DATA, [i]))
+        elif may_pack and _fits_in_a_pack(use):
+            small[use.aval].append(i)
+        elif may_donate and use.is_updated and use.nbytes >= DONATE_FROM_BYTES:
+            chosen.append((Form.DONATED, [i]))
+        else:
+            chosen.append((Form.PLAIN, [i]))
+    for group in _packs(jaxpr, uses, list(small.values())):
+        chosen.append((Form.PACK if len(group) > 1 else Form.PLAIN, group))
+    ports = [(_port(form, [uses[i] for i in group]), group) for form, group in chosen]
+    return sorted(ports, key=lambda pair: not pair[0].outputs)
+
+
+def _fits_in_a_pack(use: Use) -> bool:
+    is_small = 0 < use.nbytes <= PACK_UP_TO_BYTES
+    return use.is_updated and is_small and use.sharding is None and pack_math.can_stack(use.aval)
+
+
+def _port(form: Form, members: list[Use]) -> Port:
+    inputs = tuple(use.input for use in members if use.input is not None)
+    outputs = tuple(use.output for use in members if use.output is not None)
+    return Port(form, inputs, outputs, members[0].aval.dtype, members[0].sharding)
+
+
+def _packs(jaxpr: _jax.Jaxpr, uses: Sequence[Use], by_type: list[Group]) -> Iterator[Group]:
+    """Cut groups of one type into packs, or into single variables if there are too few."""
+    if sum(len(group) for group in by_type if len(group) > 1) >= PACK_FROM_COUNT:
+        groups, length = list(_by_formula(jaxpr, uses, by_type)), PACK_LENGTH
+    else:
+        groups, length = by_type, 1
+    for group in groups:
+        for start in range(0, len(group), length):
+            yield group[start : start + length]
+
+
+def _by_formula(jaxpr: _jax.Jaxpr, uses: Sequence[Use], groups: Iterable[Group]) -> Iterator[Group]:
+    """Split the groups so that `pack_math` can update whole packs."""
+    written = {i: use.output for i, use in enumerate(uses) if use.output is not None}
+    signatures = dict(zip(written, pack_math.signatures(jaxpr, [*written.values()]), strict=True))
+    for group in groups:
+        families: dict[int, Group] = collections.defaultdict(list)
+        for i in sorted(group, key=lambda i: signatures[i].first_consumer):
+            families[signatures[i].formula].append(i)
+        mixed: Group = []
+        for family in families.values():
+            if len(family) >= FEWEST_OF_ONE_FORMULA:
+                yield family
+            else:
+                mixed += family
+        yield sorted(mixed)

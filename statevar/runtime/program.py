@@ -1,0 +1,214 @@
+"""Running an executable on the variables' own buffers, outside any frame or trace."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from itertools import chain, starmap
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from statevar import _jax
+from statevar.core.cell import Cell, Holder, buffer_lock, epochs
+from statevar.core.convert import Placeholder
+from statevar.core.dtypes import key_data_shape, plain_numbers
+from statevar.engine.capture import Staged, commit
+from statevar.runtime.buffers import KeyData, Owned, plain_array
+from statevar.runtime.connections import Address, connect
+from statevar.runtime.executable import Signature, retrace_allowed, shared_executable
+from statevar.runtime.jit_options import JitOptions
+from statevar.runtime.ports import Form
+
+#: Runs an iterator to its end in C. Python handles signals between bytecodes, so never in there.
+_exhaust = collections.deque[Any](maxlen=0).extend
+
+
+class Program:
+    """One staged function, bound to the variables that it reads and writes."""
+
+    def __init__(
+        self,
+        staged: Staged,
+        fingerprint: _jax.Fingerprint,
+        config: object,
+        name: str,
+        options: JitOptions,
+    ) -> None:
+        self._has_callbacks = fingerprint.has_callbacks
+        connections = connect(staged, may_tune=not self._has_callbacks)
+        self._connections = connections
+        self._read = [connection for connection in connections if connection.port.inputs]
+        self._written = [connection for connection in connections if connection.port.outputs]
+        self._donated = [cells[0] for port, cells, _ in connections if port.form is Form.DONATED]
+        constants = {i: item for i, item in enumerate(staged.closure) if not isinstance(item, Cell)}
+        self._constants = [_on_device(constant) for constant in constants.values()]
+        signature = Signature(tuple(port for port, _, _ in connections), tuple(constants), options)
+        key = None if fingerprint.key is None else (fingerprint.key, config)
+        self.executable = shared_executable(staged.jaxpr, signature, name, key)
+
+        #: Whether a run is known to leave every variable's type and sharding as they were.
+        self._types_are_stable = False
+        #: Types are stable and nothing is donated, so an interrupt can lose nothing.
+        self._can_use_fast_path = False
+        #: The epoch of the holders for which the addresses below were worked out.
+        self._prepared_at: int | None = None
+        #: The cell, if the program does nothing but update one. Overhead counts most there.
+        self._lone: Cell | None = None
+        #: The holders and the names of the addresses, apart, as `map(getattr, ...)` takes them.
+        self._sources = self._sinks = _columns([])
+
+    def run(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
+        """Update the variables, and give the function's output arrays."""
+        if self._can_use_fast_path:
+            with buffer_lock:
+                if self._prepared_at != epochs.holders:
+                    self._prepare()
+                lone = self._lone
+                if lone is not None:
+                    step = self.executable
+                    results = step(lone.value, *arguments) if arguments else step(lone.value)
+                    lone.value = results[0]
+                    return results[1:]
+                results = self.executable(*map(getattr, *self._sources), *arguments)
+                _exhaust(map(setattr, *self._sinks, results))
+                return results[len(self._written) :]
+        if self._has_callbacks:
+            return self._run_with_callbacks(arguments)
+        with _interrupts_deferred(), buffer_lock:
+            try:
+                if self._donated and (jax.debug_nans.value or jax.debug_infs.value):
+                    return self._run_on_copies(arguments)
+                outputs = self._dispatch(arguments)
+            except Exception:
+                self._mark_lost()
+                raise
+            if not self._types_are_stable:
+                self._types_are_stable = self._adopt_types()
+                self._can_use_fast_path = self._types_are_stable and not self._donated
+            return outputs
+
+    def run_first(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
+        """Run, letting JAX trace. The caller has checked that JAX's configuration is ours."""
+        self._types_are_stable = self._can_use_fast_path = False
+        with retrace_allowed():
+            return self.run(arguments)
+
+    def lower(self, arguments: Sequence[object]) -> jax.stages.Lowered:
+        with retrace_allowed():
+            return self.executable.lower(*self._constants, *self._input_types(), *arguments)
+
+    def _dispatch(self, arguments: Sequence[object]) -> list[jax.Array]:
+        if self._prepared_at != epochs.holders:
+            self._prepare()
+        inputs = [*map(getattr, *self._sources), *arguments]
+        # The step runs only when the first result is asked for. So one C call runs it and stores
+        # its results, and a signal handler that saves cannot come between and meet donated arrays.
+        results = chain.from_iterable(starmap(self.executable, (inputs,)))
+        _exhaust(map(setattr, *self._sinks, results))
+        return [*results]
+
+    def _prepare(self) -> None:
+        """Put each value in the form that its port needs."""
+        sources = [Address(SimpleNamespace(array=constant)) for constant in self._constants]
+        sinks = []
+        # Written ports come first, so a later port that only reads finds its cell's final form.
+        for connection in self._connections:
+            address = connection.prepare()
+            if connection.port.inputs:
+                sources.append(address)
+            if connection.port.outputs:
+                sinks.append(address)
+        self._sources, self._sinks = _columns(sources), _columns(sinks)
+        cells = [holder for holder, _ in sinks if isinstance(holder, Cell)]
+        self._lone = cells[0] if len(cells) == len(sinks) == 1 and sources == sinks else None
+        # A written cell that had no value is about to change its form without a new epoch.
+        is_lasting = not any(isinstance(cell.value, Holder) for cell in cells)
+        self._prepared_at = epochs.holders if is_lasting else None
+
+    def _adopt_types(self) -> bool:
+        """Give the variables the types of their new values. Returns whether none has changed."""
+        before = epochs.structure
+        for port, cells, _ in self._written:
+            value = cells[0].value
+            if port.form is not Form.PACK:
+                # Sharing an owned array would make the next step copy it.
+                cells[0].adopt_type(value.array if isinstance(value, Owned) else cells[0].shared())
+            elif value.pack.array.aval.sharding.mesh.size > 1:
+                for cell in cells:  # sharded arguments have spread the pack over a mesh
+                    cell.store(cell.shared())
+        return epochs.structure == before
+
+    def _run_with_callbacks(self, arguments: Sequence[object]) -> list[jax.Array]:
+        """Callbacks may read variables, so no lock is held and nothing is stored until the end."""
+        inputs = [plain_numbers(plain_array(cell)) for _, (cell,), _ in self._read]
+        results = jax.block_until_ready(self.executable(*self._constants, *inputs, *arguments))
+        jax.effects_barrier()
+        writes = {}
+        for (port, (cell,), _), array in zip(self._written, results, strict=False):
+            is_key = port.form is Form.KEY_DATA
+            writes[cell] = KeyData(array, port.dtype).share(cell) if is_key else array
+        commit(writes)
+        return list(results[len(writes) :])
+
+    def _run_on_copies(self, arguments: Sequence[object]) -> list[jax.Array]:
+        """JAX's NaN checks raise after the step has run, when donated inputs are already gone."""
+        before = {cell: plain_array(cell) for cell in self._donated}  # a read, so they are copied
+        try:
+            return self._dispatch(arguments)
+        except Exception:
+            commit(before)
+            raise
+
+    def _mark_lost(self) -> None:
+        for cell in self._donated:
+            if isinstance(cell.value, Owned) and cell.value.array.is_deleted():
+                like = jax.ShapeDtypeStruct(cell.aval.shape, cell.aval.dtype)
+                reason = "it was donated to a step that failed on the device"
+                cell.replace(Placeholder(like, reason))
+
+    def _input_types(self) -> Iterator[jax.ShapeDtypeStruct]:
+        for port, cells, _ in self._read:
+            shape, dtype = cells[0].aval.shape, port.dtype
+            if port.form is Form.PACK:
+                shape = len(cells), *shape
+            elif port.form is Form.KEY_DATA:
+                shape, dtype = (*shape, *key_data_shape(dtype)), np.uint32
+            yield jax.ShapeDtypeStruct(shape, dtype, sharding=port.sharding)
+
+
+def _columns(addresses: list[Address]) -> tuple[list[object], list[str]]:
+    return [holder for holder, _ in addresses], [name for _, name in addresses]
+
+
+def _on_device(constant: object) -> object:
+    """Constants are passed as arguments, so that they are no part of the executable."""
+    if isinstance(constant, np.ndarray):
+        return jax.device_put(np.array(constant))
+    if isinstance(constant, jax.Array) and constant.committed and jax.device_count() > 1:
+        is_on_one_device = constant.sharding.num_devices == 1
+        if is_on_one_device and isinstance(constant.dtype, np.dtype):
+            return jax.device_put(np.asarray(constant))  # it must be free to follow the variables
+    return constant
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C, because JAX may run Python between donating inputs and returning."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    received: list[tuple[int, FrameType | None]] = []
+    try:
+        signal.signal(signal.SIGINT, lambda number, frame: received.append((number, frame)))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
