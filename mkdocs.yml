@@ -36,4 +36,4 @@ nav:
   - performance.md
   - Coming from elsewhere: [from-brainpy.md, from-nnx.md]
   - api.md
-  - contributing.md
+  - Changing statevar: [internals.md, contributing.md]

@@ -92,4 +92,6 @@ def items_in(container: Any) -> list[object]:
 
 
 def content_ids(container: Any) -> list[int]:
-    return [*map(id, items_in(container))]
+    if isinstance(container, dict):
+        return [*map(id, container), *map(id, container.values())]
+    return [*map(id, container)]

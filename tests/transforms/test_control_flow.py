@@ -242,3 +242,17 @@ def test_a_progress_bar_fills_under_grad(wrap, capsys):
 
     assert wrap(loss)(1.0) == 41
     assert "40/40" in capsys.readouterr().err.strip().splitlines()[-1]
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, sv.jit])
+def test_remat_takes_static_arguments_by_name(outer):
+    w = sv.TrainVar(2.0)
+
+    @sv.remat(static_argnames="kind")
+    def layer(x, kind):
+        return x * w if kind == "linear" else x * w * w
+
+    def both():
+        return layer(1.0, "linear") + layer(1.0, kind="square")
+
+    assert outer(sv.grad(both, wrt=w))() == 1 + 2 * 2

@@ -175,3 +175,25 @@ def test_jit_shardings_apply_to_arrays(mesh):
 
     assert all(f(2, X).sharding == columns for _ in range(3))
     assert [v.item() for v in small] == [3] * 50
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("axis_names", [frozenset(), frozenset({"a"})])
+def test_shard_map_over_some_axes_of_the_current_mesh(kind, axis_names):
+    mesh = jax.make_mesh((2, 4), ("a", "b"), (kind, kind))
+    start = np.arange(32, dtype=np.float32).reshape(4, 8)
+    table = sv.shard(sv.Variable(start, axis_names=("a", "b")), mesh, {"a": "a", "b": "b"})
+    rng, shapes = sv.shard(sv.RandomState(0), mesh), []
+
+    def body():
+        shapes.append(table.shape)
+        table.value += 100 * jax.lax.axis_index("a")
+        return rng.uniform((1,))
+
+    with jax.set_mesh(mesh):
+        specs = {"in_specs": (), "out_specs": jax.P(tuple(axis_names or "ab"))}
+        draws = sv.shard_map(body, axis_names=axis_names, **specs)()
+    assert shapes == [(2, 8) if axis_names else (2, 2)]
+    assert len(set(draws.tolist())) == (2 if axis_names else 8)
+    np.testing.assert_array_equal(table.value, start + np.array([[0], [0], [100], [100]]))
+    assert table.sharding.spec == jax.P("a", "b")

@@ -139,3 +139,11 @@ def test_a_variable_with_no_path_is_not_stacked(stack):
     with pytest.raises(sv.TraceError, match=r"no path leads to a Parameter in Module\.scale"):
         stack(make, jnp.arange(2.0))
     assert sv.jit(make)(3.0).scale(2) == 6
+
+
+def test_sum_match_sums_outputs_as_in_jax_but_never_writes():
+    gain, x = sv.Variable(2.0), jnp.arange(3.0)
+    expected = jax.vmap(lambda x: 2.0 * x, out_axes=None, sum_match=True)(x)
+    assert sv.vmap(lambda x: gain * x, out_axes=None, sum_match=True)(x) == expected
+    with pytest.raises(sv.TraceError, match="each vmap lane"):
+        sv.vmap(gain.update, sum_match=True)(x)
