@@ -20,6 +20,7 @@ import statevar as sv
 from statevar.checkpoints import progress
 from statevar.checkpoints.formats import orbax_io
 from statevar.checkpoints.formats.sources import open_source
+from statevar.runtime.buffers import Owned
 from tests.storage.checkpoint_helpers import Net, abstract, bits, filled, names_in, stored_value
 
 DTYPES = """bool int2 uint2 int4 uint4 int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16
@@ -113,13 +114,17 @@ def test_empty_targets_and_a_lone_variable(tmp_path, make):
     assert sv.restore(tmp_path / "c", make()).restored == list(sv.variables(make()))
 
 
-@pytest.mark.parametrize("shape", [(1200, 600), (300_007,), (1009, 1013), (3, 5, 7, 4096)])
-def test_large_arrays_in_chunks(tmp_path, monkeypatch, shape):
+@pytest.mark.parametrize(
+    ("shape", "divides"),
+    [((1200, 600), True), ((300_007,), False), ((1009, 1013), False), ((3, 5, 7, 4096), True)],
+)
+def test_large_arrays_in_chunks(tmp_path, monkeypatch, shape, divides):
     monkeypatch.setattr(orbax_io, "CHUNK_BYTES", 1 << 20)
     array = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
     sv.save(tmp_path / "c", {"w": sv.Variable(array)})
     np.testing.assert_array_equal(sv.load_arrays(tmp_path / "c")["w"], array)
     (row,) = json.loads((tmp_path / "c/statevar.json").read_text())["variables"]
+    assert len(row["crc32"]) > 1 or not divides
     assert len(row["crc32"]) <= array.nbytes >> 20  # an axis of prime length gives no crumbs
 
 
@@ -165,9 +170,11 @@ def test_a_view_stores_its_origin(tmp_path):
 def test_a_resumed_run_is_bit_identical(tmp_path):
     def start(seed):
         net = Net(seed)
+        net.large = sv.Variable((256, 256))
         optimizer = sv.Optimizer(net, optax.adam(0.1))
 
         def loss():
+            net.large += net.head[0, 0]
             hidden = net.rng.normal((5, 3)) @ net.encoder["w"] + net.encoder["b"]
             return jnp.mean((jnp.tanh(hidden) @ net.head - 1) ** 2)
 
@@ -177,6 +184,7 @@ def test_a_resumed_run_is_bit_identical(tmp_path):
     with sv.Checkpointer(tmp_path, state, every=4) as run:
         for i in range(1, 8):
             step()  # goes on, with donation, while step 4 is written
+            assert type(state[0].large._cell.value) is Owned
             run.save(i)
     resumed, step = start(1)
     assert sv.Checkpointer(tmp_path, resumed).restore() == 4
@@ -198,11 +206,12 @@ def test_into_a_model_from_eval_shape(tmp_path):
 def test_restoring_does_not_recompile(tmp_path, compilations):
     net = Net()
     read = jax.jit(lambda values: values["head"] + 1)
+    step = sv.jit(lambda: net.head.update(net.head + net.rng.normal()))
     sv.save(tmp_path / "c", net)
-    read(sv.variables(net).dict_data())
+    read(sv.variables(net).dict_data()), step()
     compilations.clear()
     sv.restore(tmp_path / "c", net)
-    read(sv.variables(net).dict_data())
+    read(sv.variables(net).dict_data()), step()
     assert not compilations
 
 

@@ -10,6 +10,7 @@ from etils import epath
 import statevar as sv
 from statevar.checkpoints import checkpointer, writer
 from statevar.checkpoints.formats import orbax_io
+from statevar.runtime.buffers import Owned
 from tests.storage.checkpoint_helpers import (
     edit_manifest,
     files_of,
@@ -171,6 +172,7 @@ def test_a_save_holds_the_values_of_its_call_and_is_never_skipped(tmp_path, monk
 
     with sv.Checkpointer(tmp_path, state) as run:
         step()
+        assert type(state["large"]._cell.value) is Owned
         run.save(1, metadata=(notes := ["before"]))
         notes.append("after")
         for _ in range(3):

@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def worker():
         yield process
 
 
-def kill_a_writer(worker, mode, folder, first, rng):
+def kill_a_writer(worker, mode, folder, first, rng, meanwhile=lambda: None):
     """Kill it at a random moment after its first saves. Returns the last save it confirmed."""
     print(mode, folder, file=worker.stdin)
     pid = int(worker.stdout.readline())
@@ -43,7 +44,9 @@ def kill_a_writer(worker, mode, folder, first, rng):
         print(first, file=worker.stdin)
         worker.stdout.readline()
         start, confirmed = time.monotonic(), int(worker.stdout.readline())
-        time.sleep(rng.uniform(0, 2) * (time.monotonic() - start))
+        delay = rng.uniform(0, 2) * (time.monotonic() - start)
+        meanwhile()
+        time.sleep(delay)
     finally:
         os.kill(pid, signal.SIGKILL)
     while not (line := worker.stdout.readline()).startswith("ended"):
@@ -193,24 +196,41 @@ def test_an_unawaited_save_finishes_at_exit_or_fails_the_program(tmp_path):
 
 
 @pytest.mark.parametrize("overwrite", [True, False])
-def test_writers_to_one_path_take_turns(tmp_path, overwrite):
+def test_writers_to_one_path_take_turns(tmp_path, monkeypatch, overwrite):
+    meet, lock, rivals = threading.Barrier(4, timeout=120), atomic._lock, []
+
+    def lock_together(work, wait):
+        if wait:
+            rivals.append(meet.wait())
+        return lock(work, wait)
+
+    monkeypatch.setattr(atomic, "_lock", lock_together)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         saves = [
             pool.submit(sv.save, tmp_path / "c", filled(i, large=True), overwrite=overwrite)
             for i in range(4)
         ]
     winners = [i for i, save in enumerate(saves) if save.exception() is None]
-    assert len(winners) == (4 if overwrite else 1)
+    assert (len(rivals), len(winners)) == (4, 4 if overwrite else 1)
     assert all("already exists" in str(s.exception()) for s in saves if s.exception())
     assert stored_value(tmp_path / "c") in winners
     assert names_in(tmp_path) == ["c"]
 
 
 def test_two_processes_writing_to_one_path(tmp_path, worker):
+    saved, rng = threading.Event(), random.Random(0)
+
+    def await_a_save_of_ours():
+        saved.clear()
+        assert saved.wait(120), "this process never got a turn"
+
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        other = pool.submit(kill_a_writer, worker, "overwrite", tmp_path, 1, random.Random(0))
+        other = pool.submit(
+            kill_a_writer, worker, "overwrite", tmp_path, 1, rng, await_a_save_of_ours
+        )
         while not other.done():
             sv.save(tmp_path / "c", filled(-1, large=True), overwrite=True)
+            saved.set()
             time.sleep(0.02)
     assert stored_value(tmp_path / "c") in (-1, other.result(), other.result() + 1)
 

@@ -1,5 +1,6 @@
 import gc
 import inspect
+import threading
 import traceback
 import types
 import weakref
@@ -310,10 +311,17 @@ def test_options():
 
 
 def test_threads_trace_at_once():
+    meet = threading.Barrier(3, timeout=120)
+
     def work(n):
         v = sv.Variable(0.0)
+
+        def body(i, _):
+            v.value += 1
+            meet.wait()  # all three are now inside a trace
+
         for _ in range(3):
-            sv.jit(lambda: sv.fori_loop(0, n, lambda i, _: v.update(v + 1), None))()
+            sv.jit(lambda: sv.fori_loop(0, n, body, None))()
         return v.item()
 
     with ThreadPoolExecutor(3) as pool:

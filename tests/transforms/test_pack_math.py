@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import statevar as sv
+from statevar.runtime.buffers import Row
 
 COUNT = 20
 OPERATIONS = [
@@ -23,6 +24,11 @@ OPERATIONS = [
     lambda a, b, i: a - b.mean(),
     lambda a, b, i: jnp.sqrt(jnp.abs(a) + 1) * jnp.exp(-jnp.abs(b.sum())),
 ]
+
+
+def packed(variables):
+    """How many of them live in a pack."""
+    return sum(type(v._cell.value) is Row for v in variables)
 
 
 def random_update(rng):
@@ -67,6 +73,7 @@ def test_generated_formulas_match_plain_jax(seed):
 
     expected, output = update([*map(jnp.asarray, arrays)], x)
     np.testing.assert_allclose(step(x), output, rtol=1e-4, atol=1e-5)
+    assert packed(variables) >= 3 * COUNT - 3  # a last row of a family may be left on its own
     np.testing.assert_allclose([v.value for v in variables], expected, rtol=1e-4, atol=1e-5)
 
 
@@ -83,6 +90,7 @@ def test_swaps_shared_values_and_long_chains(dtype):
                 d[i].value = 3 - (2 - d[i])
 
     step()
+    assert packed([*a, *b, *c, *d]) >= 48
     found = [[v.value.item() for v in family] for family in (a, b, c, d)]
     assert found == [[*range(1, 17)], [*range(16)], [7] * 16, [*range(40, 56)]]
     assert {v.value.dtype.name for v in (*a, *b, *c, *d)} == {dtype}
@@ -107,6 +115,7 @@ def test_adam_is_computed_once_for_each_pack():
             jax.grad(lambda p: loss({n: p[n] for n in model}))(params), state, params
         )
         params = optax.apply_updates(params, updates)
+    assert packed(model.values()) == 32
     for name, variable in model.items():
         np.testing.assert_allclose(variable.value, params[name], atol=1e-4)
 
@@ -119,7 +128,9 @@ def test_the_program_does_not_depend_on_the_order_in_which_variables_were_made()
         gradient = sv.grad(lambda: sum((w @ w).sum() for w in model), wrt=model)
         return sv.jit(lambda: optimizer.update(gradient())).lower().as_text()
 
-    assert program(range(33)) == program(random.Random(0).sample(range(33), 33))
+    in_order = program(range(33))
+    assert "tensor<16x4x4xf32>" in in_order  # a pack
+    assert in_order == program(random.Random(0).sample(range(33), 33))
 
 
 def test_64_bit_work_inside_a_step_keeps_its_bits():
@@ -130,6 +141,7 @@ def test_64_bit_work_inside_a_step_keeps_its_bits():
 
     variables = [sv.Variable(jnp.arange(4.0)) for _ in range(48)]
     sv.jit(lambda: [v.update(update(v.value)) for v in variables])()
+    assert packed(variables) == 48
     assert [v.tolist() for v in variables] == [[6, 7, 8, 9]] * 48
 
 
@@ -143,6 +155,8 @@ def test_a_variable_that_becomes_sharded_takes_no_other_with_it():
         for variable, change in zip(variables, [a, b, *[1.0] * 50], strict=True):
             variable += change
 
+    assert "tensor<16x4xf32>" in step.lower(a, b).as_text()  # a pack
     step(a, b)
+    assert packed(variables[:2]) == 0
     assert [jax.typeof(v.value).sharding.spec[0] for v in variables[:4]] == ["a", "b", None, None]
     assert [v.tolist() for v in variables] == [[1] * 4] * 52

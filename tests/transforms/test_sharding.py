@@ -100,7 +100,8 @@ def test_a_model_is_made_directly_sharded(mesh):
     wanted = jax.NamedSharding(mesh, P(None, "model"))
     model, optimizer = sv.jit(make)()
     assert sv.eval_shape(make)[0].up.sharding == wanted
-    assert "f32[8,16]" not in sv.jit(make).lower().compile().as_text()
+    program = sv.jit(make).lower().compile().as_text()
+    assert "f32[8,4]" in program and "f32[8,16]" not in program
     assert_allclose(model.up, Mlp().up, rtol=1e-6)
     for v in (model.up, sv.variables(optimizer)["state.0.nu.up"]):
         assert v.value.sharding.is_equivalent_to(wanted, 2)
@@ -157,6 +158,7 @@ def test_vmap_over_a_sharded_batch(mesh):
     rng = sv.RandomState(0)
     sv.shard([h, rng], mesh, {sv.BATCH_AXIS: "data"})
     x = jax.device_put(X, h.sharding)
+    assert x.sharding.shard_shape(x.shape) == (8, 8)
     with using(mesh):
         sv.jit(sv.vmap(lambda x: h.update(h + x + 0 * rng.normal()), mapped=h))(x)
     assert_allclose(h, X)
@@ -173,6 +175,7 @@ def test_jit_shardings_apply_to_arrays(mesh):
             v += x.sum() * 0 + 1
         return x * n
 
+    assert "tensor<16xf32>" in f.lower(2, X).as_text()  # a pack
     assert all(f(2, X).sharding == columns for _ in range(3))
     assert [v.item() for v in small] == [3] * 50
 

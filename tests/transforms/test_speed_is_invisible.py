@@ -69,6 +69,7 @@ def test_arrays_that_a_user_holds_stay_valid():
     ):
         held.append((model.step(), 2 * step + 1))
         model.step()
+        assert forms(model) == (Row, Owned)
         held += [(array, 2 * step + 2) for array in take()]
     model.step(model.large.value[0, 0] * 0 + 1), model.step()
     assert all((np.asarray(array) == count).all() for array, count in held)
@@ -78,7 +79,9 @@ def test_two_variables_given_one_value_stay_independent():
     a, b = sv.Variable(LARGE), sv.Variable(LARGE)
     both = sv.jit(lambda: (a.update(a + b + 1), b.update(a.value)))
     only_a = sv.jit(lambda: a.update(a + 1))
-    both(), both(), only_a(), only_a()
+    both(), both()
+    assert type(a._cell.value) is type(b._cell.value) is Owned
+    only_a(), only_a()
     assert (a[0, 0], b[0, 0]) == (5, 3)
 
 
@@ -89,6 +92,7 @@ def test_reads_writes_and_alternation_recompile_nothing(compilations):
         model.step()
         total = model.total()
         model.step()
+        assert forms(model) == (Row, Owned)
         model.small[i] = ones
         return total, model.small[i + 20].value, model.large.value
 
@@ -105,6 +109,7 @@ def test_a_fresh_model_of_the_same_shapes_compiles_nothing(compilations):
     first.step(), first.step()
     compilations.clear()
     second.step()
+    assert forms(first) == forms(second) == (Row, Owned)
     assert compilations == [] and (first.counts(), second.counts()) == ({2}, {1})
 
 
@@ -119,7 +124,10 @@ def test_a_shared_executable_is_only_for_the_same_computation():
 @pytest.mark.parametrize("large", [LARGE, (2,)], ids=["donating", "not donating"])
 def test_interrupts_leave_every_variable_at_the_same_step(large):
     model, delays = Counters(large), random.Random(0)
-    model.step(), model.step(), model.counts()
+    model.step(), model.step()
+    small_form, large_form = forms(model)
+    assert small_form is Row and (large_form is Owned) == (large == LARGE)
+    assert model.counts() == {2}
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         for _ in range(200):
@@ -139,6 +147,7 @@ def test_interrupts_leave_every_variable_at_the_same_step(large):
 def test_a_refused_call_loses_nothing():
     model, deleted = Counters(), jnp.ones(())
     model.step(deleted), model.step(deleted)
+    assert forms(model) == (Row, Owned)
     deleted.delete()
     for bad in (deleted, jnp.ones(3), "text"):
         with pytest.raises((RuntimeError, TypeError, ValueError)):
@@ -186,20 +195,29 @@ def test_a_failure_on_the_device_marks_what_was_donated():
 
 def test_a_reading_thread_never_meets_a_deleted_array():
     model, done, seen = Counters(), threading.Event(), []
+    snapshot = sv.jit(lambda: jnp.stack([v.max() for v in (*model.small, model.large)]))
     model.step()
+    assert forms(model) == (Row, Owned)
 
     def read():
         while not done.is_set():
-            seen.append((float(model.large[0, 0]), float(model.total()) % 51))
+            seen.append(float(model.large[0, 0]))
+            counts = set(snapshot().tolist())
+            assert len(counts) == 1, "a compiled reader saw half of a step"
+            seen.extend(counts)
 
     with ThreadPoolExecutor(1) as pool:
         reader = pool.submit(read)
         steps = 1
-        while len(seen) < 100 and not reader.done():
-            model.step().block_until_ready()
-            steps += 1
-        done.set()
+        try:
+            # Until the reader has met many different steps, so that the threads did interleave.
+            while len(set(seen)) < 200 and not reader.done() and steps < 200_000:
+                model.step().block_until_ready()
+                steps += 1
+        finally:
+            done.set()
         reader.result()
+    assert len(set(seen)) >= 200
     assert seen == sorted(seen) and model.counts() == {steps}
 
 
@@ -215,6 +233,7 @@ def test_runs_are_bit_reproducible_whatever_is_read():
 
         for i in range(5):
             step()
+            assert sum(type(w._cell.value) is Row for w in weights) >= 48
             look(weights[i])
         return np.stack(weights).tobytes()
 
