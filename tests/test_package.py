@@ -68,6 +68,12 @@ def test_the_example_in_the_docstring(name, tmp_path, monkeypatch):
     assert result.attempted and not result.failed
 
 
+def test_compilations_are_heard(compilations):
+    """Other tests assert that this list stays empty, as it would if JAX renamed its event."""
+    jax.jit(lambda x: x + 1)(1.0)
+    assert len(compilations) == 1
+
+
 def test_only_one_folder_knows_the_insides_of_jax():
     package = Path(sv.__file__).parent
     for path in package.rglob("*.py"):

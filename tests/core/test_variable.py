@@ -109,7 +109,9 @@ def test_a_traced_integer_is_never_narrowed():
 
 
 def test_numpy_input_is_copied():
-    given = np.ones(1024, np.float32)
+    memory = np.ones(1040, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # JAX shares only memory that is aligned
+    given = memory[start : start + 1024]
     made, assigned = sv.Variable(given), sv.Variable(1024)
     assigned.value = given
     given[:] = 5

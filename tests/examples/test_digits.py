@@ -26,6 +26,7 @@ def test_it_learns_and_a_killed_run_ends_with_the_same_weights(tmp_path):
         while process.poll() is None and not any(killed.glob("step_*[0-9]")):
             time.sleep(0.005)
         process.kill()
+    assert process.returncode == -9
     resumed = finish(killed)
     assert int(re.match(r"Resuming after epoch (\d+)", resumed)[1]) < 60
     assert resumed.endswith(whole)

@@ -117,9 +117,12 @@ def test_only_lora_is_trained_and_a_resumed_run_is_the_same(folder, weights, tmp
     resumed, rest = finetune("stopped", 12)
     assert first + rest == losses
     jax.tree.map(np.testing.assert_array_equal, resumed, whole)
-    for path in whole.keys() & weights.keys():
+    for path in weights.keys() - {"h.0.attn.bias", "h.1.attn.bias", "wte.weight"}:
         np.testing.assert_array_equal(whole[path], weights[path])
-    assert all("lora" in path for path in sv.load_arrays(tmp_path / "whole") if "h." in path)
+    (tied,) = whole.keys() & {"wte.weight", "lm_head.weight"}
+    np.testing.assert_array_equal(whole[tied], weights["wte.weight"])
+    saved = [path for path in sv.load_arrays(tmp_path / "whole") if "h." in path]
+    assert saved and all("lora" in path for path in saved)
 
 
 def test_an_unsupported_configuration_is_refused(tmp_path):

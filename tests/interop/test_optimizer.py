@@ -96,7 +96,10 @@ def test_a_copy_trains_the_copied_model(duplicate):
 
 def test_an_abstract_model_gives_abstract_state():
     optimizer = sv.Optimizer(sv.eval_shape(Model), optax.adam(0.1))
-    assert sv.variables(optimizer)["state.0.mu.layers.0"].shape == (2,)
+    moment = sv.variables(optimizer)["state.0.mu.layers.0"]
+    assert moment.shape == (2,)
+    with pytest.raises(sv.StateError, match="abstract"):
+        moment.value  # noqa: B018
 
 
 def test_settings_and_state_can_be_changed_between_steps():

@@ -111,7 +111,7 @@ def test_a_file_gives_the_rows_of_its_model(save, name, tmp_path):
     ]:
         rows = sv.stats(tmp_path / name, *filters).rows
         assert [row["name"] for row in rows] == list(sv.variables(model, *filters))
-        assert rows == sv.stats(model, *filters).rows
+        assert rows and rows == sv.stats(model, *filters).rows
 
 
 def test_a_run_means_its_latest_step(tmp_path):

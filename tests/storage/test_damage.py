@@ -63,6 +63,7 @@ def test_flips_anywhere_in_any_file(copy):
             message = refusal(copy)
             assert name in message or "'packed'" in message or "'large'" in message
             flip(copy / name, position)
+        assert open_source(copy).verify() == []  # so that each refusal is for its own flip
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda f: os.truncate(f, f.stat().st_size // 2)])
@@ -71,6 +72,7 @@ def test_a_missing_or_truncated_file_is_named(copy, harm):
         harm(copy / name)
         assert name in refusal(copy)
         (copy / name).write_bytes(data)
+        assert open_source(copy).verify() == []
 
 
 def test_arrays_of_another_checkpoint_are_not_accepted(copy, tmp_path):

@@ -195,6 +195,7 @@ def test_a_sharded_model_loads_whole(tmp_path, combine):
     model = Box(w=sv.Variable(np.arange(16.0), axis_names=["rows"]))
     sv.shard(model, jax.sharding.Mesh(jax.devices(), ("x",)), {"rows": "x"})
     model.plain = jnp.outer(model.w.value, model.w.value)
+    assert not model.w.sharding.is_fully_replicated and not model.plain.is_fully_replicated
     sv.save_model(tmp_path / "m", model, combine=combine)
     assert_same(model, sv.load_model(tmp_path / "m"))
 

@@ -1,7 +1,6 @@
 """Files that people edited, that are damaged, or that ask for more than they should."""
 
 import ast
-import contextlib
 import copy
 import json
 import random
@@ -246,12 +245,15 @@ def test_yaml_beyond_plain_data_is_refused(load, body, message):
 
 def test_damaged_weights_are_noticed(tmp_path):
     folder = Path(shutil.copytree(KEPT / "folder_json", tmp_path / "m"))
-    for file in (path for path in sorted((folder / "weights").rglob("*")) if path.is_file()):
+    files = [path for path in sorted((folder / "weights").rglob("*")) if path.is_file()]
+    assert files
+    for file in files:
         intact = file.read_bytes()
         file.write_bytes(intact[:-1] + bytes([intact[-1] ^ 1]))
         with pytest.raises(sv.CheckpointError):
             sv.load_model(folder, allow=ALLOW)
         file.write_bytes(intact)
+    assert_same(everything(), sv.load_model(folder, allow=ALLOW))
 
 
 @pytest.mark.parametrize("format", ["json", "yaml"])
@@ -281,12 +283,16 @@ def places(node):
 
 def test_rearranged_nodes_give_only_checkpoint_errors(load):
     rng, intact = random.Random(0), yaml.safe_load((KEPT / "combined.yaml").read_bytes())
+    refused = 0
     for _ in range(200):
         document = copy.deepcopy(intact)
         (holder, key), (other, at) = rng.sample(list(places(document)), 2)
         holder[key] = rng.choice([copy.deepcopy(other[at]), None, -1, 10**400, "x", [], {}])
-        with contextlib.suppress(sv.CheckpointError):
+        try:
             load(json.dumps(document), "m.json", allow=ALLOW)
+        except sv.CheckpointError:
+            refused += 1
+    assert 50 < refused < 200  # all would be if the intact document did not load
 
 
 keys = st.recursive(

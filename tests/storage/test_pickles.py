@@ -27,6 +27,10 @@ def load(request):
     return load
 
 
+def test_the_stored_pickles_are_found():
+    assert {"pickles_v1", "pickles_v2"} <= {folder.name for folder in STORED}
+
+
 def test_variables(load):
     found = load(examples.variables)
     voltage = found["subclass"]

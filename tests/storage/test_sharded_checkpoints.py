@@ -75,8 +75,10 @@ def test_from_one_device_onto_many(tmp_path, name, spec):
     sv.restore(path, {"w": target})
     assert target.value.sharding == on(8, *spec)
     # Replicas may share memory on the host, which a donating step must not write to twice.
-    for shard in _increment(target.value).addressable_shards:
+    restored = target.value
+    for shard in _increment(restored).addressable_shards:
         np.testing.assert_array_equal(shard.data, VALUES[shard.index] + 1)
+    assert restored.is_deleted()
 
 
 _increment = jax.jit(lambda x: x + 1, donate_argnums=0)
