@@ -1,4 +1,4 @@
-"""Every check of the project. `nox` runs what CI runs; `nox -l` lists the longer ones too."""
+"""Every check of the project. `nox` runs the usual ones; `nox -l` lists them all."""
 
 import shutil
 import tempfile
@@ -14,11 +14,42 @@ ROOT = Path(__file__).parent
 _BENCHMARKS = ["checkpoints", "coba", "flax_step", "model_files", "reports"]
 
 
+def _pytest(session: nox.Session, *arguments: str, env: dict[str, str] | None = None) -> None:
+    session.run("pytest", "-n", "2", "--dist", "worksteal", *arguments, *session.posargs, env=env)
+
+
 @nox.session
 def tests(session: nox.Session) -> None:
     """The test suite, with the newest JAX that this Python supports."""
     session.install("-e", ".[test]")
-    session.run("pytest", "-n", "2", "--dist", "worksteal", *session.posargs)
+    _pytest(session)
+
+
+@nox.session(python="3.11", venv_backend="uv")
+def lowest(session: nox.Session) -> None:
+    """The test suite, with the oldest Python and runtime dependencies that are allowed."""
+    # Resolved without the extras, so that the test tools are the newest that fit these versions.
+    pins = str(Path(session.create_tmp(), "lowest.txt"))
+    Path(pins).unlink(missing_ok=True)  # uv would keep the versions of an earlier run
+    resolve = ["uv", "pip", "compile", "--quiet", "--resolution", "lowest-direct"]
+    session.run_install(*resolve, "pyproject.toml", "--output-file", pins)
+    session.install("-e", ".[test]", "--constraint", pins)
+    _pytest(session)
+
+
+@nox.session(venv_backend="uv")
+def prerelease(session: nox.Session) -> None:
+    """The test suite, with the newest version of every dependency, pre-releases included."""
+    session.install("--upgrade", "--prerelease", "allow", "-e", ".[test]", silent=False)
+    _pytest(session)
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Plant faults in the engine, and check that the generated programs catch each."""
+    session.install("-e", ".[test]")
+    tests = "tests/differential/test_law.py::test_the_search_catches_a_planted_fault"
+    _pytest(session, tests, env={"STATEVAR_FAULTS": "1"})
 
 
 @nox.session

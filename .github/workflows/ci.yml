@@ -16,8 +16,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.11", sessions: tests }
+          - { python: "3.11", sessions: lowest }
           - { python: "3.x", sessions: tests }
+          - { python: "3.x", sessions: faults }
           - { python: "3.x", sessions: lint layers types docs package }
     steps:
       - uses: actions/checkout@v4
