@@ -7,7 +7,7 @@ import copyreg
 from collections.abc import Hashable, Mapping
 from typing import Any
 
-from statevar.core.settings_key import ByEquality, settings_key
+from statevar.core.settings_key import equality_key
 
 #: Stands for an attribute that does not exist, since None is an ordinary value.
 MISSING: Any = object()
@@ -59,7 +59,7 @@ class StaticAttributes:
 
     def _key(self) -> dict[str, Hashable]:
         # Two variables that were made alike must have the same structure, so copies count as equal.
-        return {name: settings_key(value, ByEquality) for name, value in self.values.items()}
+        return {name: equality_key(value) for name, value in self.values.items()}
 
     def __hash__(self) -> int:
         return hash(frozenset(self.values))

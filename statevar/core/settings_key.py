@@ -29,7 +29,23 @@ def is_bound_method(value: object) -> bool:
     return isinstance(value, types.MethodType) or (is_partial and hasattr(value, "__self__"))
 
 
-def settings_key(value: object, key_of_object: Callable[[Any], object]) -> Hashable:
+def _parts(value: Any) -> Iterable[object] | None:
+    if isinstance(value, Watched):  # a `VarList` is passed by reference, whatever it holds
+        return None
+    if isinstance(value, dict):
+        return *value, *value.values()
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    return (value.__func__, value.__self__) if is_bound_method(value) else None
+
+
+def settings_key(
+    value: object,
+    key_of_object: Callable[[Any], object],
+    parts_of: Callable[[Any], Iterable[object] | None] = _parts,
+) -> Hashable:
     """Equal for values that are the same setting. It is flat, however deeply they are nested."""
     if type(value) in _BY_VALUE:
         return type(value), value
@@ -51,25 +67,13 @@ def settings_key(value: object, key_of_object: Callable[[Any], object]) -> Hasha
             tokens.append((kind, frozenset(settings_key(x, key_of_object) for x in item)))
         elif id(item) in open_containers:
             tokens.append(("cycle", open_containers[id(item)]))
-        elif (parts := _parts(item)) is not None:
+        elif (parts := parts_of(item)) is not None:
             open_containers[id(item)] = len(open_containers)
             tokens.append(kind)
             pending += [_END, *reversed([*parts])]
         else:
             tokens.append(key_of_object(item))
     return tuple(tokens)
-
-
-def _parts(value: Any) -> Iterable[object] | None:
-    if isinstance(value, Watched):  # a `VarList` is passed by reference, whatever it holds
-        return None
-    if isinstance(value, dict):
-        return *value, *value.values()
-    if isinstance(value, list | tuple):
-        return value
-    if isinstance(value, slice):
-        return value.start, value.stop, value.step
-    return (value.__func__, value.__self__) if is_bound_method(value) else None
 
 
 def identity_key(value: object, held: list[object]) -> Hashable:
@@ -87,7 +91,18 @@ def is_same_setting(a: object, b: object) -> bool:
     return a is b or settings_key(a, id) == settings_key(b, id)
 
 
-class ByEquality:
+def equality_key(value: object) -> Hashable:
+    """The key with objects and methods by their `==`, and dicts in any order, as `==` has them."""
+
+    def parts_of(item: Any) -> Iterable[object] | None:
+        if isinstance(item, dict) and not isinstance(item, Watched):
+            return _parts({key: item[key] for key in sorted(item, key=repr)})
+        return None if is_bound_method(item) else _parts(item)
+
+    return settings_key(value, _ByEquality, parts_of)
+
+
+class _ByEquality:
     """An object in a key that its own `==` decides about. Arrays have none that gives a bool."""
 
     __slots__ = ("obj",)
@@ -99,7 +114,7 @@ class ByEquality:
         return hash(type(self.obj))
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, ByEquality) or type(other.obj) is not type(self.obj):
+        if not isinstance(other, _ByEquality) or type(other.obj) is not type(self.obj):
             return False
         if self.obj is other.obj:
             return True

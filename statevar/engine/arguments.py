@@ -11,7 +11,7 @@ import numpy as np
 
 from statevar import _jax
 from statevar.core.convert import is_numeric
-from statevar.core.settings_key import identity_key, settings_key
+from statevar.core.settings_key import identity_key
 from statevar.graph.trees import PyTree
 from statevar.graph.walk import STATEFUL, is_stateful
 
@@ -104,17 +104,22 @@ def _leaf_key(leaf: Any, held: list[object]) -> object:
     if isinstance(leaf, ById):
         return ById, identity_key(leaf.value, held)
     if isinstance(leaf, Static):
-        return Static, settings_key(leaf.value, lambda obj: _static_object_key(obj, held))
+        return Static, _static_key(leaf.value, held)
     if isinstance(leaf, np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return leaf.shape, leaf.dtype, _jax.is_weak(leaf)
     return leaf.aval if isinstance(leaf, jax.Array | jax.Ref) else type(leaf)
 
 
-def _static_object_key(obj: Any, held: list[object]) -> object:
+def _static_key(obj: Any, held: list[object]) -> object:
     """As in JAX, a static argument that defines `==` shares a trace with those that it equals."""
-    if is_stateful(obj) or type(obj).__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
-        held.append(obj)
-        return id(obj)
+    if isinstance(obj, tuple):
+        return type(obj), *[_static_key(item, held) for item in obj]
+    by_id: list[object] = []
+    key = identity_key(obj, by_id)
+    is_opaque = bool(by_id) and by_id[0] is obj  # and so no number, method or container
+    if not is_opaque or is_stateful(obj) or type(obj).__eq__ is object.__eq__:  # type: ignore[comparison-overlap]
+        held += by_id
+        return key
     try:
         hash(obj)
     except TypeError:

@@ -11,6 +11,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import inspect
 import types
 import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
@@ -281,8 +282,8 @@ class _Planner:
         leaves, tree = jax.tree.flatten(obj, is_leaf=is_stateful)
         if not jax.tree_util.treedef_is_leaf(tree):
             return (yield from self._call(tree.unflatten, tuple(leaves)))
-        is_instance = not isinstance(obj, type | types.ModuleType | types.FunctionType)
-        if is_instance and self._refers_inside(getattr(obj, "__dict__", {}).values()):
+        is_instance = not isinstance(obj, type | types.ModuleType) and not inspect.isroutine(obj)
+        if is_instance and self._refers_inside(attributes(obj).values()):
             return (yield from self._mutable(obj))
         return self._step(lambda: obj)
 

@@ -68,6 +68,8 @@ def paired_leaves(structure: PyTree, given: PyTree, subject: str) -> Iterator[tu
         for key, item in structure.items():
             yield from paired_leaves(item, given[key], f"{subject}[{key!r}]")
     else:
+        if type(given) is dict:  # it stands for a list, in the order that JAX gives its values
+            given = [given[key] for key in sorted(given)]
         theirs = trees.branches(given)
         if theirs is None or len(theirs.children) != len(level.children):
             raise MismatchError(f"{subject} should have {len(level.children)} entries.")

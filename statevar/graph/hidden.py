@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import inspect
 import sys
 import types
 from collections.abc import Container, Iterator
 from typing import Any
 
 from statevar.core.access import warn
+from statevar.core.attributes import attributes
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.graph.callables import held_by
@@ -46,8 +46,6 @@ def _inside(root: object) -> Iterator[object]:
             yield from obj.values()  # other mappings may load their values from a file
         elif isinstance(obj, type | types.ModuleType | types.FunctionType):
             continue
-        elif called := held_by(obj):
-            pending += reversed(called)
-        elif not inspect.isroutine(obj):
-            own = getattr(obj, "__dict__", {})
-            yield from (value for name, value in own.items() if not name.startswith("_"))
+        else:
+            pending += reversed(held_by(obj))
+            yield from (value for name, value in attributes(obj).items() if name[:1] != "_")

@@ -130,7 +130,8 @@ class Module(Watched):
         return super().__reduce_ex__(max(int(protocol), 2))  # older protocols skip `__new__`
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return deep_copy(self, memo)
+        of_mixin = getattr(super(), "__deepcopy__", None)
+        return deep_copy(self, memo) if of_mixin is None else of_mixin(memo)
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         view = importlib.import_module("statevar.reports.render.treescope_view")  # a higher layer

@@ -32,10 +32,10 @@ def is_container(value: object) -> bool:
 
 def contents(node: Any) -> Iterable[tuple[Any, Any]]:
     """What `node` holds directly, each with its index, key or attribute name."""
-    if isinstance(node, dict):
-        return dict.items(node) if isinstance(node, VarDict) else node.items()
+    if isinstance(node, dict):  # a subclass may have an order of its own, which paths follow
+        return dict.items(node) if type(node) is VarDict else node.items()
     if isinstance(node, list | tuple):
-        return enumerate(list.__iter__(node) if isinstance(node, VarList) else node)
+        return enumerate(list.__iter__(node) if type(node) is VarList else node)
     own = attributes(node)
     if isinstance(node, VariableView):
         return [("origin", node.origin), ("index", node.index), *own.items()]

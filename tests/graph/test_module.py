@@ -218,3 +218,39 @@ def test_a_deep_copy_honours_the_hooks_of_subclasses():
     twin = copy.deepcopy(model)
     assert (twin.a.total, hasattr(twin.a, "lock"), twin.c.mark) == (1, False, 1)
     assert twin.b is model.b and twin.c.part is not model.c.part
+
+
+def test_a_deep_copy_fills_objects_in_pythons_order():
+    class Counting(sv.Module):
+        def __setstate__(self, state):
+            super().__setstate__({**state, "seen": len(state["shared"])})
+
+    class Copied:
+        def __deepcopy__(self, memo):
+            return "by the mixin"
+
+    class Mixed(sv.Module, Copied):
+        pass
+
+    shared, child = [1, 2], Counting()
+    child.shared = shared
+    twin = copy.deepcopy(Box(shared=shared, child=child, mixed=Mixed()))
+    assert (twin.child.seen, twin.mixed) == (2, "by the mixin")
+    assert twin.child.shared is twin.shared
+
+
+def test_paths_follow_the_order_of_a_containers_subclass():
+    class Backwards(sv.VarList):
+        def __iter__(self):
+            return reversed(self)
+
+    first, last = one(), one()
+    assert sv.variables(Backwards([first, last]))["0"] is last
+
+
+def test_variables_with_equal_attributes_have_one_structure():
+    a, b = one(), one()
+    a.tags, b.tags = {"x": 1, "y": 2}, {"y": 2, "x": 1}
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    a.hook, b.hook = types.MethodType(len, [1]), types.MethodType(len, [1])
+    assert jax.tree.structure(a) != jax.tree.structure(b)

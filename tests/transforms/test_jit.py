@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import gc
 import inspect
 import threading
@@ -326,3 +328,33 @@ def test_threads_trace_at_once():
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, [1, 2, 3])) == [3, 6, 9]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_static_method_or_container_goes_by_the_identity_of_its_objects(frozen):
+    @dataclasses.dataclass(frozen=frozen)
+    class Gain:
+        factor: float = dataclasses.field(compare=False)
+
+        def apply(self, x):
+            return self.factor * x
+
+    by_method = sv.jit(lambda method, x: method(x), static_argnums=0)
+    by_dict = sv.jit(lambda gains, x: gains["only"].apply(x), static_argnums=0)
+    for gain in [Gain(2.0), Gain(3.0)]:
+        assert by_method(gain.apply, 1.0) == by_dict({"only": gain}, 1.0) == gain.factor
+
+
+def test_a_returned_module_may_hold_helpers_that_cannot_be_copied():
+    class Lenient:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            return None
+
+    def build():
+        layer = Scale(2)
+        layer.cached, layer.lenient = functools.cache(functools.partial(id, layer)), Lenient()
+        return layer
+
+    assert sv.jit(build)().w.value == 2
