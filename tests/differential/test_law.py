@@ -95,7 +95,10 @@ def check(case):
         assert_same(actual, expected)
 
 
-def search(count, phases, seed):
+def search(count, phases, seed, tried=None):
+    """`tried` gains each case before it is checked."""
+    tried = [] if tried is None else tried
+
     @hypothesis.seed(seed)
     @hypothesis.settings(
         max_examples=count,
@@ -107,15 +110,14 @@ def search(count, phases, seed):
     )
     @hypothesis.given(programs.cases)
     def law(case):
+        tried.append(case)
         check(case)
-        checked.append(None)
-        if len(checked) % 500 == 0:
-            print(len(checked), "programs agree", flush=True)
+        if len(tried) % 500 == 0:
+            print(len(tried), "programs agree", flush=True)
             jax.clear_caches()  # each executable takes several of the system's memory maps
 
-    checked = []
     law()
-    return len(checked)
+    return len(tried)
 
 
 def test_the_law():
@@ -147,10 +149,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.skipif("STATEVAR_FAULTS" not in os.environ, reason="slow; see `nox -s law`")
+@pytest.mark.skipif("STATEVAR_FAULTS" not in os.environ, reason="slow; see `nox -s faults`")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_search_catches_a_planted_fault(fault, monkeypatch):
     monkeypatch.setattr(executable, "_shared", type(executable._shared)())
     monkeypatch.setattr(*FAULTS[fault])
+    tried = []
     with pytest.raises((AssertionError, RuntimeError, pytest.fail.Exception)):
-        search(1000, [hypothesis.Phase.generate], seed=0)
+        search(1000, [hypothesis.Phase.generate], seed=0, tried=tried)
+    monkeypatch.undo()
+    check(tried[-1])  # so it was the fault that made this program fail
