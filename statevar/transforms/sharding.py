@@ -153,6 +153,7 @@ class _DeviceFrame(StagingFrame):
     def __init__(self, mesh: Mesh | AbstractMesh, axis_names: Set[Hashable]) -> None:
         super().__init__()
         self._mesh = mesh
+        self._is_nested = bool(jax.sharding.get_abstract_mesh().manual_axes)
         self.axes = tuple(axis for axis in mesh.axis_names if axis in (axis_names or [axis]))
         self.specs: dict[Cell, jax.P] = {}
         self.streams: set[Cell] = set()
@@ -162,6 +163,11 @@ class _DeviceFrame(StagingFrame):
         return None if self.is_local(cell.born, cell.home) else self.bind(cell, writing=False)
 
     def slot_binding(self, cell: Cell, outer: Binding) -> Binding:
+        if self._is_nested:
+            raise TraceError(
+                f"Cannot touch {cell} in a shard_map within another, where its sharding is no "
+                "longer known. Pass its .value as an argument, or map all axes in one shard_map."
+            )
         sharding = outer.layout.sharding or outer.aval.sharding
         spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else jax.P()
         shape, entries = list(outer.aval.shape), []
@@ -177,6 +183,12 @@ class _DeviceFrame(StagingFrame):
         with _jax.under_trace(self.slot_trace):
             example = jax.lax.pcast(jnp.zeros(shape, outer.aval.dtype), split_over, to="varying")
         aval, layout = jax.typeof(example), Layout(outer.layout.batch_axis, outer.layout.axis_names)
+        # Explicit axes that are not mapped over stay part of the type.
+        unmapped = [
+            tuple(axis for axis in mesh_axes(entry) if axis not in self.axes) or None
+            for entry in outer.aval.sharding.spec
+        ]
+        aval = aval.update(sharding=aval.sharding.update(spec=jax.P(*unmapped)))
         block = _Block(self.new_slot(cell, aval), aval, layout)
         block.split_over = frozenset(split_over)
         return block

@@ -200,3 +200,22 @@ def test_shard_map_over_some_axes_of_the_current_mesh(kind, axis_names):
     assert len(set(draws.tolist())) == (2 if axis_names else 8)
     np.testing.assert_array_equal(table.value, start + np.array([[0], [0], [100], [100]]))
     assert table.sharding.spec == jax.P("a", "b")
+
+
+def test_a_nested_shard_map_takes_values_and_refuses_variables(mesh):
+    start = np.arange(16, dtype=np.float32).reshape(2, 8)
+    table = sv.Variable(start, axis_names=("data", "model"))
+    sv.shard(table, mesh, {"data": "data", "model": "model"})
+
+    def nested(total, *operands):
+        specs = (P(None, "model"),) * len(operands)
+        return sv.shard_map(total, in_specs=specs, out_specs=P(), axis_names={"model"})(*operands)
+
+    def total(block):
+        return jax.lax.psum(block.sum(1), "model")
+
+    outer = sv.shard_map(in_specs=(), out_specs=P("data"), axis_names={"data"})
+    with jax.set_mesh(mesh):
+        assert_allclose(outer(lambda: nested(total, table.value))(), start.sum(1))
+        with pytest.raises(sv.TraceError, match="within another"):
+            outer(lambda: nested(lambda: total(table)))()
