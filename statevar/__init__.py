@@ -13,9 +13,11 @@ from statevar.errors import (
     CheckpointError,
     DTypeError,
     MathError,
+    RetraceWarning,
     ShapeError,
     StaleReadWarning,
     StateError,
+    StateWarning,
     TraceError,
 )
 from statevar.graph.filters import variables
@@ -88,9 +90,11 @@ __all__ = [
     "Optimizer",
     "Parameter",
     "RandomState",
+    "RetraceWarning",
     "ShapeError",
     "StaleReadWarning",
     "StateError",
+    "StateWarning",
     "TraceError",
     "TrainVar",
     "VarDict",

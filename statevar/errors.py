@@ -84,7 +84,35 @@ class CheckpointError(StateError):
 
 
 @public
-class StaleReadWarning(UserWarning):
+class StateWarning(UserWarning):
+    """The base of statevar's warnings. Each says that a program may not do what it seems to.
+
+    Examples:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=sv.StateWarning):
+        ...     sv.Variable([1, 2])
+        Traceback (most recent call last):
+        statevar.StateWarning: Variable([1, 2]) makes zeros of shape (1, 2). ...
+    """
+
+
+@public
+class RetraceWarning(StateWarning):
+    """A function keeps being traced again, because Python state that it reads keeps changing.
+
+    Examples:
+        >>> import warnings
+        >>> scaled = sv.jit(lambda x: gain * x)
+        >>> with warnings.catch_warnings(action="error"):
+        ...     for gain in range(20):
+        ...         y = scaled(1.0)
+        Traceback (most recent call last):
+        statevar.RetraceWarning: ... because the global gain changed from 11 to 12. ...
+    """
+
+
+@public
+class StaleReadWarning(StateWarning):
     """Plain JAX is about to freeze a variable's value into compiled code.
 
     Examples:

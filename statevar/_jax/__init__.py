@@ -5,6 +5,13 @@ No other folder imports `jax.core` or `jax.extend`, or reads the fields of a tra
 
 from statevar._jax.assumptions import check_assumptions
 from statevar._jax.avals import Aval, array_aval, is_weak, row_aval, varying_axes
+from statevar._jax.caches import (
+    current_config,
+    explains_cache_misses,
+    own_caches,
+    renew_caches,
+    spoil_caches,
+)
 from statevar._jax.distributed import coordination_client
 from statevar._jax.fingerprint import Fingerprint
 from statevar._jax.jaxprs import (
@@ -23,12 +30,13 @@ from statevar._jax.traces import (
     PACKAGE_DIR,
     Trace,
     Tracer,
-    config_token,
     current_trace,
+    derivative_rules,
     differs_by_lane,
     enclosing_traces,
     freezes_constants,
     in_callback,
+    is_listener,
     is_staging,
     jit_is_disabled,
     new_slot,
@@ -52,23 +60,29 @@ __all__ = [
     "Var",
     "array_aval",
     "check_assumptions",
-    "config_token",
     "constants",
     "coordination_client",
+    "current_config",
     "current_trace",
+    "derivative_rules",
     "differs_by_lane",
     "enclosing_traces",
     "eval_jaxpr",
+    "explains_cache_misses",
     "freezes_constants",
     "in_callback",
+    "is_listener",
     "is_staging",
     "is_weak",
     "jit_is_disabled",
     "new_slot",
     "open_jaxpr",
     "outside_traces",
+    "own_caches",
+    "renew_caches",
     "row_aval",
     "shows_all_frames",
+    "spoil_caches",
     "under_trace",
     "varying_axes",
 ]

@@ -52,9 +52,9 @@ def freezes_constants(trace: Trace) -> bool:
     return trace is not EAGER and type(trace).__name__ not in _UNCACHED_TRACES
 
 
-def is_staging() -> bool:
-    """Whether operations are being recorded rather than run."""
-    return any(map(freezes_constants, enclosing_traces(current_trace())))
+def is_staging(trace: Trace = None) -> bool:
+    """Whether operations are being recorded rather than run, by default under the current trace."""
+    return any(map(freezes_constants, enclosing_traces(trace or current_trace())))
 
 
 def jit_is_disabled() -> bool:
@@ -88,6 +88,12 @@ def in_callback() -> bool:
     return False
 
 
+def is_listener(frame: types.FrameType) -> bool:
+    """Whether `jax.monitoring` made this call, as it does whenever JAX has traced a function."""
+    caller = frame.f_back
+    return caller is not None and caller.f_globals is jax.monitoring.record_event.__globals__
+
+
 # It has no implementation: the trace that holds it is thrown away before anything runs.
 _slot = core.Primitive("statevar_slot")
 _slot.def_abstract_eval(lambda *, aval: aval)
@@ -99,16 +105,10 @@ def new_slot(trace: Trace, aval: Aval) -> jax.Array:
         return _slot.bind(aval=aval)
 
 
-@jax.tree_util.register_static
-class _ConfigToken:
-    pass
-
-
-# JAX does not say which settings are in the key of its caches. So this asks one of those caches:
-# the probe makes a new token whenever JAX finds that it has to trace it again.
-_token_probe = jax.jit(lambda: _ConfigToken())
-
-
-def config_token() -> object:
-    """The same object for as long as JAX itself would reuse a trace (x64, mesh, precision...)."""
-    return _token_probe.eval_shape()
+def derivative_rules(obj: object) -> list[object]:
+    """The functions that JAX may call to differentiate `obj`, long after it has traced that."""
+    if isinstance(obj, jax.custom_jvp):
+        return [obj.jvp]
+    if isinstance(obj, jax.custom_vjp):
+        return [obj.fwd, obj.bwd]
+    return []

@@ -14,7 +14,7 @@ from statevar import _jax
 from statevar.core.cell import Binding, Cell, Stored
 from statevar.core.convert import Placeholder, checked, placed, to_array
 from statevar.core.frames import Frame, binding_of, current_frame, innermost, peek
-from statevar.errors import StaleReadWarning, TraceError
+from statevar.errors import StaleReadWarning, StateWarning, TraceError
 
 
 def user_frame() -> tuple[types.FrameType, int]:
@@ -25,7 +25,7 @@ def user_frame() -> tuple[types.FrameType, int]:
     return frame, level
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
+def warn(message: str, category: type[Warning] = StateWarning) -> None:
     """Warn at the user's line."""
     warnings.warn(message, category, stacklevel=user_frame()[1])
 

@@ -18,7 +18,7 @@ from statevar.core.cell import Binding, Cell, Stored, next_serial
 from statevar.errors import TraceError
 
 if TYPE_CHECKING:
-    from statevar.core.watch import Watched
+    from statevar.core.watch import OpenToJax, Reading, Watched
 
 innermost: contextvars.ContextVar[Frame | None] = contextvars.ContextVar("frame", default=None)
 
@@ -67,11 +67,18 @@ class Frame:
     commits = True
     #: Whether a user opened it, as a `VariableStack`.
     is_stack = False
+    #: Whether the function may set attributes of older modules, since the frame puts them back.
+    undoes_changes = False
+    #: False if the function is traced, and that trace is run in its place.
+    runs_at_each_call = True
+    #: Set if plain JAX may trace a model through this frame.
+    open_to_jax: OpenToJax | None = None
 
     def __init__(self) -> None:
         _jax.check_assumptions()
         self.parent = current_frame()
         self.outer_trace = current_trace()
+        self.is_under_plain_jax = under_plain_jax()
         self.trace: _jax.Trace = None
         self.opened = next_serial()
         self.opener: tuple[int, object] | None = None
@@ -116,8 +123,14 @@ class Frame:
         """The binding that decides the cell's type here, or None to ask further out."""
         return self.bindings.get(cell)
 
-    def observe(self, owner: Watched, what: str) -> None:
+    def observe(self, owner: Watched, what: str, reading: Reading) -> None:
         """The function read part of a module or container."""
+
+    def before_assignment(self, owner: Watched, name: str) -> None:
+        """The function is about to set or delete an attribute. Only with `undoes_changes`."""
+
+    def has_set(self, owner: Watched, what: str) -> bool:
+        return False
 
     def writes(self) -> dict[Cell, Stored]:
         return {cell: binding.value for cell, binding in self.bindings.items() if binding.written}
@@ -225,5 +238,14 @@ def _is_under(trace: _jax.Trace, outer: _jax.Trace) -> bool:
     return any(level is outer for level in _jax.enclosing_traces(trace))
 
 
-def in_derivative_rule(frame: Frame) -> bool:
-    return isinstance(frame, RuleBarrier) or not _is_under(current_trace(), frame.trace)
+def under_plain_jax() -> bool:
+    """Whether JAX is making a trace that it may cache, somewhere inside a frame of ours."""
+    frame = current_frame()
+    if frame is None or frame.is_under_plain_jax:
+        return frame is not None
+    for level in _jax.enclosing_traces(current_trace()):
+        if level is frame.trace:
+            return False
+        if _jax.freezes_constants(level):
+            break
+    return True

@@ -21,6 +21,7 @@ from statevar.core.frames import (
 )
 from statevar.core.variable import Variable
 from statevar.core.view import root_of
+from statevar.core.watch import OpenToJax
 from statevar.errors import MismatchError, StateError
 from statevar.pickles import public, reduction
 
@@ -49,12 +50,14 @@ class VariableStack(dict[Any, Variable]):
     _closed_to_others: bool
     #: The trace that it was made under.
     _home: weakref.ref[_jax.Trace]
+    _open_to_jax: OpenToJax
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         stack = super().__new__(cls)
         stack._recorded = {}
         stack._closed_to_others = False
         stack._home = weakref.ref(current_trace())
+        stack._open_to_jax = OpenToJax()
         return stack
 
     def __init__(self, /, *args: Any, **variables: Variable) -> None:
@@ -276,6 +279,7 @@ class _StackFrame(Frame):
     def __init__(self, stack: VariableStack) -> None:
         super().__init__()
         self.stack = stack
+        self.open_to_jax = stack._open_to_jax
         self.has_own_keys = stack._has_own_keys
         self.recorded_before = dict(stack._recorded)
 

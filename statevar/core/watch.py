@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import enum
 import weakref
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from statevar import _jax
+from statevar.core.access import warn
 from statevar.core.cell import Cell, Owner, birth_trace, epochs, next_serial
-from statevar.core.frames import current_frame, current_trace, in_derivative_rule, open_frames
+from statevar.core.frames import current_frame, current_trace, under_plain_jax
 from statevar.errors import TraceError
 
 #: Observed in place of an attribute's name: which variables and modules the owner holds.
@@ -18,6 +20,22 @@ MEMBERS = "<members>"
 _OLDEST_OWNERS, _NEWEST_OWNERS = 4, 3
 
 
+class Reading(enum.IntEnum):
+    """How much of an attribute a function may depend on, from least to most."""
+
+    #: It was assigned, and what that does depends on what was there.
+    REPLACED = enum.auto()
+    #: The user's code took it by name, so that code shows which parts it uses.
+    BY_NAME = enum.auto()
+    WHOLE = enum.auto()
+
+
+class OpenToJax:
+    """Kept by a `pure` function or a stack, through which plain JAX may trace a model."""
+
+    has_warned = False
+
+
 class WatchState:
     """The bookkeeping of one module or container. It is never copied or stored.
 
@@ -26,17 +44,20 @@ class WatchState:
         home: The trace that it was made under, or None.
         owners: The modules that it was put on.
         watched: What any trace has read of it. A change to anything else concerns no cache.
-        read_by_rules: What was read where JAX may have cached the result without us.
+        frozen: What plain JAX has traced, and so holds in a cache that we cannot reach.
+        members_changed: When a variable, module or container was last put on it or taken off.
+        logs: The latest search of its containers, which knows the long ones that hold no member.
     """
 
-    __slots__ = ("born", "home", "owners", "read_by_rules", "watched")
+    __slots__ = ("born", "frozen", "home", "logs", "members_changed", "owners", "watched")
 
     def __init__(self) -> None:
-        self.born = next_serial()
+        self.born = self.members_changed = next_serial()
         self.home = birth_trace()
         self.owners: tuple[Owner, ...] = ()
         self.watched: set[str] = set()
-        self.read_by_rules: set[str] = set()
+        self.frozen: dict[str, weakref.ref[OpenToJax]] = {}
+        self.logs: Any = None
 
 
 class Watched:
@@ -53,25 +74,46 @@ class Watched:
         def _watch_state(self) -> WatchState: ...
 
 
-def note_read(owner: Watched, what: str) -> None:
-    """Tell every open frame that its function depends on an attribute, or on `MEMBERS`."""
+def note_read(owner: Watched, what: str, reading: Reading = Reading.WHOLE) -> None:
+    """Tell the open frames that their functions depend on an attribute, or on `MEMBERS`."""
     frame = current_frame()
-    # With no frame, any trace may be that of a rule in a compiled function of ours.
-    by_rule = current_trace() is not _jax.EAGER if frame is None else in_derivative_rule(frame)
-    if by_rule and owner._watch_state.home is None:
-        # JAX caches a rule's trace beyond the reach of our guards.
-        owner._watch_state.read_by_rules.add(what)
-    for frame in open_frames():
-        frame.observe(owner, what)
+    if frame is None:
+        return
+    if under_plain_jax():
+        _jax.spoil_caches()
+    while True:
+        if frame.has_set(owner, what):  # so the value does not come from further out
+            return
+        frame.observe(owner, what, reading)
+        if frame.parent is None:
+            break
+        frame = frame.parent
+    # A change of members is refused by whatever checks the values that are passed in.
+    if frame.open_to_jax is not None and what != MEMBERS and _jax.is_staging(frame.trace):
+        owner._watch_state.frozen[what] = weakref.ref(frame.open_to_jax)
 
 
 def note_change(owner: Watched, *whats: str) -> None:
     """Make warm calls check their guards again, if any trace has read what changed."""
     state = owner._watch_state
-    if not state.read_by_rules.isdisjoint(whats):
-        epochs.traces = epochs.structure = next_serial()
-    elif not state.watched.isdisjoint(whats):
+    if MEMBERS in whats:
+        state.members_changed = next_serial()
+    if not state.watched.isdisjoint(whats):
         epochs.structure = next_serial()
+    _jax.renew_caches()
+
+
+def warn_if_frozen(owner: Watched, name: str) -> None:
+    """The attribute has taken another value for good."""
+    ref = owner._watch_state.frozen.pop(name, None)
+    way_in = None if ref is None else ref()
+    if way_in is not None and not way_in.has_warned:
+        way_in.has_warned = True
+        warn(
+            f"{type(owner).__name__}.{name} has changed, but plain JAX has traced a function that "
+            "read it through sv.pure or a VariableStack, and will go on using the old value. Use "
+            "sv.jit in place of jax.jit, or make the function anew with sv.pure after the change."
+        )
 
 
 def may_change(owner: Watched) -> bool:

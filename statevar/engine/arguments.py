@@ -75,6 +75,17 @@ class Split:
             leaves[place] = array
         return self.tree.unflatten(leaves)
 
+    def objects(self) -> list[object]:
+        """All but the arrays that the function is handed, with the classes of pytrees."""
+        found = [leaf.value for leaf in self.leaves if isinstance(leaf, Static)]
+        found += filter(is_stateful, self.leaves)
+        pending = [self.tree]
+        while pending:
+            node = pending.pop()
+            found += node.node_data() or ()
+            pending += node.children()
+        return found
+
     def key(self, held: list[object]) -> Hashable:
         """Equal for calls that may share a trace. Objects named by id are added to `held`."""
         return self.tree, *[_leaf_key(leaf, held) for leaf in self.leaves]

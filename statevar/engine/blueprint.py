@@ -23,17 +23,16 @@ import numpy as np
 from statevar import _jax
 from statevar.core import access
 from statevar.core.attributes import attributes, set_attributes
-from statevar.core.cell import Cell, Layout
+from statevar.core.cell import Layout
 from statevar.core.convert import Placeholder, is_numeric
 from statevar.core.settings_key import is_bound_method
 from statevar.core.stack import VariableStack
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
-from statevar.core.watch import Watched, WatchState
 from statevar.graph.callables import Function, HasRecipe, closure_of, held_by
 from statevar.graph.module import Module, fill_module
 from statevar.graph.trees import PyTree
-from statevar.graph.walk import contents, is_stateful, walk
+from statevar.graph.walk import birth, contents, is_stateful, walk
 
 #: The position of a step's result in the list of all that has been made so far.
 Place: TypeAlias = int
@@ -43,11 +42,6 @@ _ARRAYS, _AXES = 0, 1
 #: Yields each object that it needs, is sent that object's place, and returns its own. Generators
 #: stand in for recursion, which 500 layers that link to each other would exhaust.
 _Planning: TypeAlias = Generator[Any, Place, Place]
-
-
-def birth(obj: Variable | Watched) -> Cell | WatchState:
-    """What records when, and under which trace, a stateful object was made."""
-    return obj._cell if isinstance(obj, Variable) else obj._watch_state
 
 
 class _Step(NamedTuple):

@@ -11,17 +11,17 @@ import contextvars
 import copy
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from statevar import _jax
 from statevar.core import access
 from statevar.core.cell import Binding, Cell, Layout
-from statevar.core.frames import Frame, current_trace, peek
-from statevar.core.watch import MEMBERS, Watched, changed_in_trace
+from statevar.core.frames import current_trace, peek
 from statevar.engine.blueprint import Blueprint, take_apart
-from statevar.engine.observations import Observation, content_ids, plain_containers, record
+from statevar.engine.changes import ModeChange, UndoingFrame
+from statevar.engine.watching.expectations import is_compared_array
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, function_name
 
@@ -38,67 +38,10 @@ def uncached() -> Iterator[None]:
         caching.reset(token)
 
 
-class _Original(NamedTuple):
-    """A plain list, dict or set on a module, with a copy from when the function first read it."""
-
-    description: str
-    container: Any
-    before: Any
-
-    def has_changed(self) -> bool:
-        if isinstance(self.container, set):  # a copy may have another order
-            return self.container != self.before
-        return content_ids(self.container) != content_ids(self.before)
-
-    def put_back(self) -> None:
-        container = self.container
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(self.before)
-
-
-class TraceFrame(Frame):
-    """The frame of a function that runs under a JAX trace of its own.
-
-    Attributes:
-        observations: What the function read of modules and containers, by owner and name.
-        held: The objects that the observations name by id.
-    """
+class TraceFrame(UndoingFrame):
+    """The frame of a function that runs under a JAX trace of its own."""
 
     has_own_trace = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.observations: dict[tuple[int, str], Observation] = {}
-        self.held: list[object] = []
-        self._originals: dict[int, _Original] = {}
-
-    def is_local(self, born: int, home: object) -> bool:
-        """Whether what was born then, under that trace, was made by the function itself."""
-        return born > self.opened and home is not None
-
-    def observe(self, owner: Watched, what: str) -> None:
-        state = owner._watch_state
-        if self.is_local(state.born, state.home) or (id(owner), what) in self.observations:
-            return
-        state.watched.add(what)
-        seen = record(owner, what, self.held)
-        self.observations[id(owner), what] = Observation(owner, what, seen)
-        if what == MEMBERS:
-            return
-        for _, container in plain_containers(owner, what):
-            description = f"the {type(container).__name__} in {type(owner).__name__}.{what}"
-            original = _Original(description, container, copy.copy(container))
-            self._originals.setdefault(id(container), original)
-
-    def __exit__(self, *exc_info: object) -> None:
-        super().__exit__()
-        # Plain containers cannot refuse a change, so it is found and undone afterwards.
-        changed = [original for original in self._originals.values() if original.has_changed()]
-        self._originals = {}
-        for original in changed:
-            original.put_back()
-        if changed and exc_info[0] is None:
-            raise changed_in_trace(changed[-1].description)
 
     def substitute(self, cell: Cell, value: jax.Array, layout: Layout | None = None) -> None:
         """Give `cell` another value here, without that counting as a write."""
@@ -116,6 +59,8 @@ class StagingFrame(TraceFrame):
     Attributes:
         types: The type and layout of every outer variable that was looked at, if only for that.
     """
+
+    runs_at_each_call = False
 
     def __init__(self, commits: bool = True) -> None:
         super().__init__()
@@ -171,6 +116,7 @@ class Staged:
         writes: The variables whose new values are the jaxpr's leading outputs.
         touched: Every variable that was read or written, whether or not its value mattered.
         blueprint: Makes the function's result from the other outputs.
+        mode_changes: What the function's calls of `train` and `eval` come to.
     """
 
     jaxpr: _jax.Jaxpr
@@ -178,6 +124,7 @@ class Staged:
     writes: list[Cell]
     touched: list[Cell]
     blueprint: Blueprint
+    mode_changes: list[ModeChange]
 
     def __post_init__(self) -> None:
         self.reads = [item for item in self.closure if isinstance(item, Cell)]
@@ -233,14 +180,21 @@ def stage(
             # JAX caches the slots for as long as the traced function lives, so it gets a new one.
             closed = jax.make_jaxpr(named(body, name))(*arguments)
             cells = {id(slot): cell for cell, slot in frame.slots.items()}
-            found["closure"] = [cells.get(id(const), const) for const in _jax.constants(closed)]
+            found["closure"] = [
+                cells.get(id(const)) or _kept(const) for const in _jax.constants(closed)
+            ]
             found["jaxpr"] = _jax.open_jaxpr(closed)
         finally:
             frame.slot_trace, frame.slots = None, {}
 
     jax.make_jaxpr(named(with_slots, name))()
     outer = found.pop("outer")
-    return Staged(**found), outer
+    return Staged(**found, mode_changes=frame.mode_changes), outer
+
+
+def _kept(constant: object) -> object:
+    """Guards compare a small NumPy array by content, so the trace must keep that content."""
+    return copy.copy(constant) if is_compared_array(constant) else constant
 
 
 def named(fn: Function, name: str) -> Function:

@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
+import functools
 import importlib
 import reprlib
+import sys
 import types
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import jax
 import numpy as np
 
-from statevar._jax import EAGER, current_trace
+from statevar._jax import Tracer
 from statevar.core.attributes import MISSING, attributes, class_attribute, set_attributes
 from statevar.core.containers import VarDict, VarList
-from statevar.core.frames import innermost
+from statevar.core.frames import Frame, current_trace, innermost, open_frames
 from statevar.core.settings_key import is_same_setting
+from statevar.core.user_code import is_users
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.core.watch import (
     MEMBERS,
+    Reading,
     Watched,
     WatchState,
     changed_in_trace,
@@ -26,10 +33,12 @@ from statevar.core.watch import (
     note_change,
     note_owner,
     note_read,
+    warn_if_frozen,
 )
-from statevar.errors import StateError
+from statevar.errors import StateError, TraceError
 from statevar.graph.copying import deep_copy
-from statevar.graph.walk import NODES, is_container, members, walk
+from statevar.graph.logs import MemberSearch, is_plain_container
+from statevar.graph.walk import NODES, birth, is_container, is_stateful, members, walk
 from statevar.pickles import public
 
 # Every attribute access of every module goes through these, so they are looked up once.
@@ -74,13 +83,20 @@ class Module(Watched):
 
     def train(self, mode: bool = True) -> Self:
         """Set `training` on this module and every module below it."""
-        below = walk(self, enters=lambda node: not isinstance(node, Variable))
+        state = self._watch_state
+        search = state.logs = MemberSearch(state.logs)
+
+        def enters(node: object) -> bool:
+            is_plain = is_plain_container(node)
+            return search.holds_members(node) if is_plain else not isinstance(node, Variable)
+
         done: set[int] = set()
-        for module, _, _ in below:
-            if isinstance(module, Module) and id(module) not in done:
-                done.add(id(module))
-                module.training = mode
-                note_read(module, MEMBERS)
+        with setting_mode():
+            for module, _, _ in walk(self, enters):
+                if isinstance(module, Module) and id(module) not in done:
+                    done.add(id(module))
+                    module.training = mode
+                    note_read(module, MEMBERS)
         return self
 
     def eval(self) -> Self:
@@ -90,31 +106,34 @@ class Module(Watched):
     def _read_attribute(self, name: str) -> Any:
         if name == "__dict__":
             # Whoever holds the dict can change any attribute behind our back.
-            note_change(self, *_get(self, "_watch_state").watched)
+            note_change(self, MEMBERS, *_get(self, "_watch_state").watched)
             note_read(self, name)
-        elif (_open_frame() or current_trace() is not EAGER) and name not in _NOT_WATCHED:
-            note_read(self, name)
+        elif _open_frame() is not None and name not in _NOT_WATCHED:
+            _before_read(self, name, sys._getframe(1))
         return _get(self, name)
 
     def _write_attribute(self, name: str, value: Any) -> None:
         if isinstance(getattr(type(self), name, None), property):
             return object.__setattr__(self, name, value)
-        note_read(self, name)  # what the assignment does depends on what was there
+        note_read(self, name, Reading.REPLACED)
         old = attribute(self, name)
         if isinstance(old, Variable) and _is_array_data(value):
             old.value = value
         elif may_change(self):
             _rebind(self, name, old, value)
         elif not _changes_nothing(old, value):
-            raise changed_in_trace(f"{type(self).__name__}.{name}")
+            _allow_for_now(self, name, value)
+            object.__setattr__(self, name, value)
+            note_change(self, name)
 
     # Set apart so that type checkers go on checking the attributes of subclasses.
     if not TYPE_CHECKING:
         __getattribute__, __setattr__ = _read_attribute, _write_attribute
 
     def __delattr__(self, name: str) -> None:
+        note_read(self, name, Reading.REPLACED)
         if not may_change(self):
-            raise changed_in_trace(f"{type(self).__name__}.{name}")
+            _allow_for_now(self, name, MISSING)
         old = attribute(self, name)
         object.__delattr__(self, name)
         _note_rebinding(self, name, old, None)
@@ -201,6 +220,73 @@ def adopt_members(module: Module, name: str, value: object) -> None:
                 note_owner(member._watch_state, module, path)
 
 
+def _is_log(module: Module, value: object) -> bool:
+    """After `self.history += [loss]`, only the end of the list needs a search."""
+    state = module._watch_state
+    state.logs = state.logs or MemberSearch()
+    return is_plain_container(value) and not state.logs.holds_members(value)
+
+
+def _before_read(module: Module, name: str, reader: types.FrameType) -> None:
+    is_named = name in reader.f_code.co_names and is_users(reader.f_globals.get("__name__"))
+    note_read(module, name, Reading.BY_NAME if is_named else Reading.WHOLE)
+    stored = attribute(module, name)
+    if isinstance(stored, functools.cached_property) and not may_change(module):
+        _fill_cached_property(module, name, stored)
+
+
+def _fill_cached_property(
+    module: Module, name: str, cached: functools.cached_property[Any]
+) -> None:
+    with jax.ensure_compile_time_eval():  # or even `jnp.arange(3)` would be traced
+        value = cached.func(module)
+    for leaf in jax.tree.leaves(value, is_stateful):
+        made_inside = is_stateful(leaf) and birth(leaf).home is not None
+        if made_inside or isinstance(leaf, Tracer):
+            raise TraceError(
+                f"The cached_property {type(module).__name__}.{name} depends on a traced value or "
+                "makes a variable, so it cannot be filled inside a transform. Read it once before "
+                "the call, or make it a plain property."
+            )
+    fill_module(module, {name: value})
+    _note_rebinding(module, name, None, value)
+
+
+def may_set(module: Module, name: str, value: object) -> bool:
+    """Whether an attribute may take this value here, for good or until the function returns."""
+    return may_change(module) or _undoing_frame(module, name, value) is not None
+
+
+def _undoing_frame(module: Module, name: str, value: object) -> Frame | None:
+    frame = next((frame for frame in open_frames() if frame.undoes_changes), None)
+    old = attribute(module, name)
+    # After `self.table += 1` the array has changed in place, and there is nothing to put back.
+    is_plain = value is not old and not MemberSearch().holds_members([old, value])
+    is_direct = frame is not None and frame.trace is current_trace()  # no plain JAX is between
+    return frame if is_plain and is_direct and name != "__class__" else None
+
+
+def _allow_for_now(module: Module, name: str, value: object) -> None:
+    frame = _undoing_frame(module, name, value)
+    if frame is None:
+        raise changed_in_trace(f"{type(module).__name__}.{name}")
+    frame.before_assignment(module, name)
+
+
+_setting_mode = contextvars.ContextVar("setting_mode", default=False)
+is_setting_mode = _setting_mode.get
+
+
+@contextlib.contextmanager
+def setting_mode() -> Iterator[None]:
+    """The attributes that are set within this are part of a call of `train` or `eval`."""
+    token = _setting_mode.set(True)
+    try:
+        yield
+    finally:
+        _setting_mode.reset(token)
+
+
 def _rebind(module: Module, name: str, old: object, value: Any) -> None:
     if isinstance(old, Variable) and isinstance(value, Variable) and value is not old:
         _refuse_ambiguous_tie(module, name, value)
@@ -208,7 +294,8 @@ def _rebind(module: Module, name: str, old: object, value: Any) -> None:
         # After `self.table *= 2`. Our guards and JAX's caches both know arrays by id.
         value = value.view()
     object.__setattr__(module, name, value)
-    adopt_members(module, name, value)
+    if value is not old or not _is_log(module, value):
+        adopt_members(module, name, value)
     if not _changes_nothing(old, value):
         _note_rebinding(module, name, old, value)
 
@@ -222,9 +309,12 @@ def _changes_nothing(old: object, new: object) -> bool:
 
 def _note_rebinding(module: Module, name: str, old: object, new: object) -> None:
     if isinstance(old, NODES) or isinstance(new, NODES):
+        module._watch_state.logs = None  # it would keep a replaced log alive
         note_change(module, name, MEMBERS)
     else:
         note_change(module, name)
+    if may_change(module):
+        warn_if_frozen(module, name)
 
 
 def _is_array_data(value: object) -> bool:

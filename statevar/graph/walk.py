@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from statevar.core.attributes import attributes
+from statevar.core.cell import Cell
 from statevar.core.containers import VarDict, VarList
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
-from statevar.core.watch import Watched
+from statevar.core.watch import Watched, WatchState
 
 #: What a path can pass through.
 NODES = (Variable, Watched, list, tuple, dict)
@@ -24,6 +25,11 @@ STATEFUL = (Variable, Watched)
 
 def is_stateful(value: object) -> bool:
     return isinstance(value, STATEFUL)
+
+
+def birth(obj: Variable | Watched) -> Cell | WatchState:
+    """What records when, and under which trace, a stateful object was made."""
+    return obj._cell if isinstance(obj, Variable) else obj._watch_state
 
 
 def is_container(value: object) -> bool:

@@ -24,7 +24,7 @@ from statevar.engine.arguments import Args, Kwargs
 from statevar.engine.selection import is_variable
 from statevar.errors import StateError
 from statevar.graph.callables import Function
-from statevar.graph.module import attribute
+from statevar.graph.module import attribute, setting_mode
 from statevar.graph.paths import Graph, join
 from statevar.graph.trees import PyTree
 from statevar.interop import flax_base
@@ -115,7 +115,8 @@ class LinenModule(FlaxWrapper):
         else:
             super().__setattr__(name, value)
             if name == "training":
-                self._mode = value
+                with setting_mode():
+                    self._mode = value
 
     def _configured(self) -> nn.Module:
         return self.module if self._mode is None else _in_mode(self.module, self._mode, {})

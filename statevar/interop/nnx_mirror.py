@@ -25,10 +25,10 @@ from statevar.core.dtypes import plain_numbers
 from statevar.core.settings_key import is_same_setting
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
-from statevar.core.watch import changed_in_trace, may_change
+from statevar.core.watch import changed_in_trace
 from statevar.errors import StateError
 from statevar.graph.callables import Function
-from statevar.graph.module import Module, attribute, fill_module
+from statevar.graph.module import Module, attribute, fill_module, may_set, setting_mode
 from statevar.graph.paths import Graph, join
 from statevar.graph.walk import contents
 from statevar.interop import flax_base
@@ -78,7 +78,8 @@ class Mirror(FlaxWrapper):
         if isinstance(getattr(type(self), name, None), property) or name.startswith("_nnx_"):
             return super().__setattr__(name, value)
         if name == "training":
-            self._set_mode(value)
+            with setting_mode():
+                self._set_mode(value)
         elif any(map(_is_node, leaves_of(value))):
             value = Bridge().to_statevar(value, name)
         super().__setattr__(name, value)
@@ -110,10 +111,11 @@ class Mirror(FlaxWrapper):
     def train(self, mode: bool = True, **attributes: Any) -> Self:
         """Set `training` and Flax's own flags, and any other `attributes` that layers have."""
         super().train(mode)
-        if self._nnx_is_led and issubclass(self.nnx_type, nnx.Module):
-            run(self, lambda node: node.train() if mode else node.eval())
-        if attributes:
-            self.set_attributes(**attributes, raise_if_not_found=False)
+        with setting_mode():
+            if self._nnx_is_led and issubclass(self.nnx_type, nnx.Module):
+                run(self, lambda node: node.train() if mode else node.eval())
+            if attributes:
+                self.set_attributes(**attributes, raise_if_not_found=False)
         return self
 
     def eval(self, **attributes: Any) -> Self:
@@ -307,8 +309,8 @@ class Bridge:
         changes: list[_Change] = []
         for layer in self._layers:
             changes += self._changes(*layer)
-        for mirror, name, _ in changes:
-            if not may_change(mirror):
+        for mirror, name, new in changes:
+            if not may_set(mirror, name, new):
                 raise changed_in_trace(f"{type(mirror).__name__}.{name}")
         access.write_all([variable._cell for variable in self._writes], self._writes.values())
         for mirror, name, new in changes:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
+import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 
 from statevar import _jax
 from statevar.core.cell import Cell
 from statevar.core.frames import binding_of
-from statevar.engine.arguments import Split
-from statevar.engine.blueprint import birth
+from statevar.engine.arguments import ById, Split
 from statevar.engine.capture import StagingFrame, commit, named, read_all, stage
-from statevar.engine.guards import Guards, keep_alive_or_watch
-from statevar.graph.callables import Recipe, function_name
-from statevar.graph.walk import STATEFUL
+from statevar.engine.changes import ModeChange, change_modes
+from statevar.engine.watching.guards import Guards, Reason, accepting_own_changes
+from statevar.engine.watching.running import listing_code
+from statevar.graph.callables import Function, Recipe, function_name, is_method
+from statevar.graph.walk import STATEFUL, birth
 from statevar.runtime.jit_options import JitOptions, argument_shardings, as_placed
 from statevar.runtime.program import Program
 
@@ -38,10 +41,10 @@ class CachedTrace:
         recipe: Recipe,
         split: Split,
         held: list[object],
-        evict: Callable[[CachedTrace | None], None],
+        evict: Callable[[CachedTrace | None, Reason | None], None],
     ) -> None:
         """`held` has the objects in the cache key, and gains the others that a call needs alive."""
-        self.config = _jax.config_token()
+        self.config = _jax.current_config()
         self.program: Program | None = None
         self._name = function_name(recipe.fn)
 
@@ -52,22 +55,29 @@ class CachedTrace:
         call.__name__ = self._name
         in_shardings = argument_shardings(split, recipe.options.get("in_shardings"))
         frame = StagingFrame()
-        self._staged, outer = stage(call, list(map(as_placed, split.arrays, in_shardings)), frame)
+        with _jax.own_caches(), accepting_own_changes(), listing_code() as run:
+            _jax.renew_caches()  # code that JAX has cached must run again, to be listed
+            arguments = list(map(as_placed, split.arrays, in_shardings))
+            self._staged, outer = stage(call, arguments, frame)
+        given = _objects_given(recipe.fn, split)
+        me = weakref.ref(self)  # the callbacks must not keep this trace alive in a cycle
+        self._references = _keep_alive_or_watch(held, lambda _: evict(me(), None))
         held += outer
 
         blueprint = self._staged.blueprint
-        self.build = blueprint.build if blueprint.steps else blueprint.tree.unflatten
+        self.build: Function = blueprint.build if blueprint.steps else blueprint.tree.unflatten
         self.returns_none = blueprint.tree == jax.tree.structure(None)
+        if self._staged.mode_changes:
+            self.build = functools.partial(_with_modes, self._staged.mode_changes, self.build)
+            self.returns_none = False
         self._options = JitOptions.of(recipe, split, blueprint)
 
         observations = list(frame.observations.values())
-        self.guards = Guards(observations, frame.types)
-        used = [*held, *frame.held]
-        used += [cell.variable() for cell in frame.types]
-        used += [observation.owner for observation in observations]
+        self.guards = Guards(
+            run, observations, frame.types, [*given, *outer], lambda reason: evict(me(), reason)
+        )
+        used = [*held, *frame.types, *(observation.owner for observation in observations)]
         self.is_reusable = not any(map(_belongs_to_a_trace, (*used, *self._staged.closure)))
-        me = weakref.ref(self)  # the callback must not keep this trace alive in a cycle
-        self._references = keep_alive_or_watch(used, lambda _: evict(me()))
 
     @functools.cached_property
     def _fingerprint(self) -> _jax.Fingerprint:
@@ -102,7 +112,25 @@ class CachedTrace:
         return outputs
 
 
+def _objects_given(fn: Function, split: Split) -> list[object]:
+    objects = split.objects()
+    if is_method(fn) and split.leaves and isinstance(split.leaves[0], ById):
+        # The method's code then tells what is read of `self`, which so need not be watched whole.
+        return [types.MethodType(fn, objects[0]), *objects[1:]]
+    return [fn, *objects]
+
+
 def _belongs_to_a_trace(obj: object) -> bool:
     if isinstance(obj, STATEFUL):
         return birth(obj).home is not None
     return isinstance(obj, _jax.Tracer) or (isinstance(obj, Cell) and obj.home is not None)
+
+
+def _keep_alive_or_watch(objects: Iterable[Any], on_death: Callable[[Any], None]) -> list[Any]:
+    """References that keep ids meaningful: weak where possible, so that models can be dropped."""
+    return [weakref.ref(obj, on_death) if type(obj).__weakrefoffset__ else obj for obj in objects]
+
+
+def _with_modes(changes: list[ModeChange], build: Function, outputs: Sequence[object]) -> object:
+    change_modes(changes)
+    return build(outputs)

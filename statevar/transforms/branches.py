@@ -18,6 +18,7 @@ from statevar.core.cell import Cell
 from statevar.core.convert import is_numeric, type_name
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, commit, read_all, stage, with_type_of
+from statevar.engine.changes import refuse_mode_changes
 from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function
 from statevar.graph.trees import PyTree
@@ -129,6 +130,7 @@ def _stage_branch(branch: Function, operands: Split) -> tuple[Staged, Split]:
         return outputs
 
     staged, _ = stage(run, operands.arrays)
+    refuse_mode_changes(staged.mode_changes, "a branch, which may not be taken")
     return staged, results[0]
 
 

@@ -19,12 +19,14 @@ from statevar.core.cell import epochs
 from statevar.core.frames import current_frame, innermost
 from statevar.engine.arguments import Args, ById, Kwargs, Split, mark_static
 from statevar.engine.capture import caching
+from statevar.engine.watching.guards import Reason
 from statevar.graph.callables import Function, Recipe, is_method
 from statevar.graph.walk import is_stateful
 from statevar.pickles import public
 from statevar.runtime.cached_trace import CachedTrace
 from statevar.runtime.executable import StaleConfig
 from statevar.runtime.jit_options import chosen_arguments
+from statevar.runtime.retraces import Retraces
 from statevar.transforms.wrapper import Transformed, api_boundary, hide_frames
 
 P = ParamSpec("P")
@@ -43,7 +45,9 @@ _SCALARS = frozenset({bool, int, float, complex})
 class Jitted(Transformed, Generic[P, R]):
     """A function compiled by `jit`."""
 
-    def __init__(self, fn: Callable[P, R], options: dict[str, Any]) -> None:
+    def __init__(
+        self, fn: Callable[P, R], options: dict[str, Any], serves_many_functions: bool = False
+    ) -> None:
         super().__init__(Recipe(jit, fn, options))
         self._static = chosen_arguments(fn, options, "static")
         chosen_arguments(fn, options, "donate")  # refuses unknown ones now
@@ -51,6 +55,8 @@ class Jitted(Transformed, Generic[P, R]):
         self._is_method = is_method(fn)
         #: By the signature of a call, a trace for each configuration, the latest used first.
         self._traces: dict[Hashable, tuple[CachedTrace, ...]] = {}
+        self._serves_many_functions = serves_many_functions
+        self._retraces = Retraces(serves_many_functions)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # The warm path. It is spelled out here, since each call of a helper would add 3% to it.
@@ -64,7 +70,7 @@ class Jitted(Transformed, Generic[P, R]):
                 if traces:
                     trace = traces[0]
                     guards, program = trace.guards, trace.program
-                    is_current = guards.checked_at == epochs.structure and not guards.polled
+                    is_current = guards.checked_at == epochs.structure and guards.poll()
                     if program is not None and (is_current or guards.hold_outside_frames()):
                         try:
                             outputs = program.run(arrays)
@@ -131,6 +137,8 @@ class Jitted(Transformed, Generic[P, R]):
         key, arrays = self._signature(args, kwargs, held)
         trace = self._cached(key) if caching.get() else None
         if trace is None:
+            if caching.get():
+                self._note_miss(key, args)
             evict = functools.partial(_evict, weakref.ref(self), key)
             trace = CachedTrace(self.recipe, self._split(args, kwargs).check(), held, evict)
         if trace.is_reusable and caching.get():
@@ -138,15 +146,24 @@ class Jitted(Transformed, Generic[P, R]):
         return trace, arrays
 
     def _cached(self, key: Hashable) -> CachedTrace | None:
-        config, frame = _jax.config_token(), current_frame()
+        config, frame = _jax.current_config(), current_frame()
         for trace in self._traces.get(key, ()):
-            guards = trace.guards
-            if trace.config is not config:
-                continue
-            if guards.hold_outside_frames() if frame is None else guards.hold(frame):
-                guards.replay()
+            if trace.config is config and trace.guards.hold(frame):
+                if frame is not None:
+                    trace.guards.replay()
                 return trace
         return None
+
+    def _note_miss(self, key: Hashable, args: Args) -> None:
+        reason, latest = None, next(iter(self._traces.get(key, ())), None)
+        if latest is not None:
+            reason = latest.guards.reason_against(current_frame())
+            reason = reason or Reason("JAX's configuration changed, or its caches were cleared")
+            if reason.wastes_memory:
+                _evict(weakref.ref(self), key, latest, reason)
+        # The cache of a loop or branch takes the user's functions as its first argument.
+        fn = args[0][-1].value if self._serves_many_functions else self.recipe.fn
+        self._retraces.note_miss(key, getattr(fn, "__name__", type(fn).__name__), reason)
 
     def _remember(self, key: Hashable, trace: CachedTrace) -> None:
         # A dict keeps the order of insertion, so its first key is the one used longest ago.
@@ -200,10 +217,16 @@ class _BoundJitted(functools.partial[Any]):
         return getattr, (self.__self__, self.__name__)
 
 
-def _evict(owner: weakref.ref[Jitted[..., Any]], key: Hashable, trace: CachedTrace | None) -> None:
+def _evict(
+    owner: weakref.ref[Jitted[..., Any]],
+    key: Hashable,
+    trace: CachedTrace | None,
+    reason: Reason | None,
+) -> None:
     """Forget a trace once any object that it depended on has been collected."""
     jitted = owner()
     if jitted is not None and trace is not None:
+        jitted._retraces.note_drop(key, reason)
         others = tuple(old for old in jitted._traces.pop(key, ()) if old is not trace)
         if others:
             jitted._traces[key] = others
@@ -224,7 +247,7 @@ def jit(fun: Function | None = None, /, **options: Any) -> Any:
     """Compile a function that reads and writes variables.
 
     Variables and modules among the arguments are passed by reference. The function is traced again
-    when an attribute, container or shape that it looked at has changed.
+    when a global, attribute, container or shape that it looked at has changed.
 
     Args:
         fun: The function. Leave it out to get a decorator.
@@ -247,13 +270,15 @@ def jit(fun: Function | None = None, /, **options: Any) -> Any:
     return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
 
 
-def cached_when_eager(fn: Function, **options: Any) -> Function:
+def cached_when_eager(
+    fn: Function, serves_many_functions: bool = False, **options: Any
+) -> Function:
     """`fn`, which stages a user's function, made to do so only once for calls from eager code.
 
     While JAX is staging, `fn` becomes part of a larger program that has its own cache. With
     `jax.disable_jit()` it has to run at every call.
     """
-    jitted = Jitted(fn, options)
+    jitted = Jitted(fn, options, serves_many_functions)
 
     def call(*args: object, **kwargs: object) -> object:
         is_eager = not _jax.is_staging() and not _jax.jit_is_disabled()
@@ -270,5 +295,5 @@ def compiled_by_function(implementation: Function) -> Function:
         bare = tuple(f.value if isinstance(f, ById) else f for f in functions)
         return implementation(bare, options, *operands)
 
-    cached = cached_when_eager(unmarked, static_argnums=1)
+    cached = cached_when_eager(unmarked, serves_many_functions=True, static_argnums=1)
     return lambda functions, *others: cached(tuple(map(ById, functions)), *others)

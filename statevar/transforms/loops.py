@@ -20,6 +20,7 @@ from statevar.engine.arguments import Split
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import commit, read_all
 from statevar.engine.carry import Carry, like
+from statevar.engine.changes import change_modes, refuse_mode_changes
 from statevar.engine.lanes import (
     checked_axis,
     common_length,
@@ -152,6 +153,8 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
     step.__name__ = function_name(f)
     staged, _outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
     refuse_loose_arrays(staged.blueprint.loose.values())
+    read_first = [change for change in staged.mode_changes if change.was_read]
+    refuse_mode_changes(read_first, "a loop that reads it first, so that its steps would differ")
     # A variable from `xs` goes in and out row by row. Any other that is written is carried, and
     # the rest are constants of the loop.
     is_sliced = set(sliced).__contains__
@@ -179,6 +182,7 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
             unroll=options.unroll,
         )
     commit(dict(zip((*carried, *written_by_row), (*state, *stacked), strict=True)))
+    change_modes(staged.mode_changes if length else [])
     _, ys = staged.blueprint.build([*arrays, *ys], [None] * count + [0] * len(ys))
     return carry.split.join(arrays), ys
 
@@ -275,6 +279,7 @@ def _staged_while(test: Function, advance: Function, init: PyTree, going: object
     carry = Carry(init)
     body, _ = carry.stage(lambda *arrays: carry.arrays_of(advance(carry.split.join(arrays))), [])
     condition, _ = carry.stage_condition(lambda *arrays: unwrap(test(carry.split.join(arrays))))
+    refuse_mode_changes(body.mode_changes + condition.mode_changes, "a loop of unknown length")
     carried = list(dict.fromkeys(body.writes + condition.writes))
     fixed = read_all([*body.reads, *condition.reads])
     state = {cell: carry.first_value(cell) for cell in carried}

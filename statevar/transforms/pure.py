@@ -7,8 +7,10 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from statevar.core.cell import Binding, Cell
-from statevar.core.frames import Frame, peek
+from statevar.core.frames import peek
 from statevar.core.stack import VariableStack
+from statevar.core.watch import OpenToJax
+from statevar.engine.changes import UndoingFrame
 from statevar.engine.lanes import values_of_outer
 from statevar.errors import StateError
 from statevar.graph.callables import Recipe
@@ -40,9 +42,11 @@ def pure(
     if fn is None:
         return functools.partial(pure, target=target)
 
+    open_to_jax = OpenToJax()
+
     def run(values: dict[str, Any], /, *args: Any, **kwargs: Any) -> object:
         members = variables(target)
-        with _PureFrame(members) as frame:
+        with _PureFrame(members, open_to_jax) as frame:
             members.assign(values)
             output = values_of_outer(fn(*args, **kwargs), frame.opened)
             return members.dict_data(), output
@@ -52,13 +56,14 @@ def pure(
     return wrapped
 
 
-class _PureFrame(Frame):
+class _PureFrame(UndoingFrame):
     """It has a binding for each member, and never asks the frames around it for a value."""
 
     commits = False
 
-    def __init__(self, members: VariableStack) -> None:
+    def __init__(self, members: VariableStack, open_to_jax: OpenToJax) -> None:
         super().__init__()
+        self.open_to_jax = open_to_jax
         for variable in members.values():
             outer = peek(variable._cell, self.parent)
             self.bindings[variable._cell] = Binding(None, outer.aval, outer.layout)

@@ -17,6 +17,7 @@ from statevar.core.cell import Binding, Cell, Layout, Stored
 from statevar.core.random import fork
 from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, stage
+from statevar.engine.changes import change_modes
 from statevar.engine.lanes import refuse_loose_arrays, values_of_outer
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, Recipe, is_method
@@ -98,6 +99,7 @@ def shard_map(
             out_specs=(write_specs, [leaf_specs[leaf] for leaf in blueprint.leaf_of]),
         )([access.read(cell) for cell in staged.reads], split.arrays)
         commit(dict(zip(staged.writes, state, strict=True)))
+        change_modes(staged.mode_changes)
         return blueprint.build(outputs)
 
     return Transformed(Recipe(shard_map, f, options), cached_when_eager(mapped))

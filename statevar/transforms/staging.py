@@ -13,6 +13,7 @@ from statevar.core import access
 from statevar.core.access import all_or_nothing
 from statevar.engine.arguments import Args, Kwargs, Split, as_tuple, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, named, stage
+from statevar.engine.changes import change_modes
 from statevar.graph.callables import Function, Recipe, function_name, is_method
 from statevar.graph.trees import PyTree
 from statevar.pickles import public
@@ -102,6 +103,7 @@ def remat(
         recomputed = jax.checkpoint(staged.on_lists, prevent_cse=prevent_cse, policy=policy)
         state, outputs = recomputed(values, call.arrays)
         commit(dict(zip(staged.writes, state, strict=True)))
+        change_modes(staged.mode_changes)
         return staged.blueprint.build(outputs)
 
     run = cached_when_eager(checkpointed, static_argnums=positions, static_argnames=names)

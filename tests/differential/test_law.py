@@ -16,7 +16,7 @@ import pytest
 import statevar as sv
 from statevar._jax import fingerprint
 from statevar.core import access
-from statevar.engine import guards
+from statevar.engine.watching import guards
 from statevar.runtime import buffers, executable, ports
 from statevar.transforms import batching
 from tests.differential import oracle, programs, subject

@@ -208,7 +208,7 @@ def test_a_warm_call_walks_no_model(monkeypatch):
     net = Net()
     grads = sv.jit(sv.grad(net.forward, wrt=net))
     grads(1.0), grads(1.0)
-    monkeypatch.setattr("statevar.engine.guards.record", None)
+    monkeypatch.setattr("statevar.engine.watching.guards.Guards.reason_against", None)
     monkeypatch.setattr("statevar.graph.paths.contents", None)
     assert grads(3.0) == {"layers.0.w": 3}
 

@@ -1,0 +1,78 @@
+"""JAX's caches of traces: when they would hit, and keeping them from hitting.
+
+`jax.jit`, `lax.scan` and others cache a trace by function, with whatever Python state it read. If
+that happens while we stage a function, the next staging would get the old trace and see no read.
+
+So while we stage, a token of ours is part of the key of all those caches. It is kept from one
+staging to the next, since `jax.numpy` would otherwise trace all its functions again, and is only
+replaced once something that can change has been read under it. Eager code runs with no token, or
+each of its primitives would be compiled again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import jax
+
+_context = jax.make_user_context(default_value=None)
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.token = object()
+        self.is_spoiled = False
+        #: Holds the token in JAX's context. It is None outside our stagings.
+        self.scope: contextlib.ExitStack | None = None
+
+
+_thread = _ThreadState()
+
+
+@contextlib.contextmanager
+def own_caches() -> Iterator[None]:
+    """Within this, JAX's caches are keyed by this thread's token."""
+    if _thread.scope is not None:
+        yield
+        return
+    with contextlib.ExitStack() as scope:
+        scope.callback(setattr, _thread, "scope", None)
+        _thread.scope = scope.enter_context(contextlib.ExitStack())
+        _thread.scope.enter_context(_context(_thread.token))
+        yield
+
+
+def spoil_caches() -> None:
+    """What JAX is tracing now depends on something that can change."""
+    _thread.is_spoiled = True
+
+
+def renew_caches() -> None:
+    """From here on, JAX uses nothing that it cached under a spoiled token."""
+    if _thread.is_spoiled:
+        _thread.token, _thread.is_spoiled = object(), False
+        if _thread.scope is not None:
+            _thread.scope.close()
+            _thread.scope.enter_context(_context(_thread.token))
+
+
+@jax.tree_util.register_static
+class _Config:
+    pass
+
+
+# JAX does not say which settings are in the key of its caches. So this asks one of those caches:
+# the probe makes a new object whenever JAX finds that it has to trace it again.
+_config_probe = jax.jit(lambda: _Config())
+
+
+def current_config() -> object:
+    """The same object for as long as JAX itself would reuse a trace (x64, mesh, precision...)."""
+    with _context(None):
+        return _config_probe.eval_shape()
+
+
+def explains_cache_misses() -> bool:
+    return bool(jax.config.jax_explain_cache_misses)  # type: ignore[attr-defined]

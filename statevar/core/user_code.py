@@ -1,0 +1,53 @@
+"""Telling the user's code from libraries, whose own state is not watched."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+from typing import Any
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
+#: These may be installed from a checkout, and their code runs all through a trace.
+_NEVER_THE_USERS = frozenset({"flax", "jax", "jaxlib", "numpy", "optax", "statevar"})
+
+
+@functools.cache
+def is_users(module_name: object) -> bool:
+    """Whether the Python module of this `__name__` is the user's."""
+    package = str(module_name).partition(".")[0]
+    if package in _NEVER_THE_USERS or package.startswith("namedtuple_"):
+        return False
+    file = _globals_of(str(module_name)).get("__file__")
+    if package == "__main__" or file is None:  # built into Python, or made by `exec`
+        is_generated = package != module_name and not is_users(package)
+        return package not in sys.stdlib_module_names and not is_generated
+    if any(folder in file for folder in _INSTALLED):
+        return _imports_statevar(package)
+    return not file.startswith(_STANDARD_LIBRARY)
+
+
+@functools.cache
+def _imports_statevar(package: str) -> bool:
+    """The user's own project may be installed too, as it often is on a cluster."""
+    exported = [value for name, value in _globals_of("statevar").items() if name[0] != "_"]
+    ours = {id(value) for value in exported if getattr(value, "__module__", "") == "statevar"}
+    ours.add(id(sys.modules["statevar"]))
+    names = [name for name in sys.modules.copy() if name.partition(".")[0] == package]
+    return any(not ours.isdisjoint(map(id, _globals_of(name).copy().values())) for name in names)
+
+
+def _globals_of(module_name: str) -> dict[str, Any]:
+    return getattr(sys.modules.get(module_name), "__dict__", {})
+
+
+def users_bases(cls: type) -> list[type]:
+    """Those of `cls` and its bases that the user wrote."""
+    return [base for base in cls.__mro__ if is_users(base.__module__) or _is_from_exec(base)]
+
+
+def _is_from_exec(cls: type) -> bool:
+    """With no `__name__` in its globals, a class passes for a built-in one."""
+    return vars(cls).get("__module__") == "builtins"

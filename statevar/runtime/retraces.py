@@ -1,0 +1,62 @@
+"""Saying why a function is traced again: in a log when asked, and in a warning if it goes on."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Hashable
+
+from statevar import _jax
+from statevar.core.access import warn
+from statevar.engine.watching.guards import Reason
+from statevar.errors import RetraceWarning
+
+#: A few values of a setting are an ordinary sweep. This many look like a change at every step.
+_WARN_AT = 12
+_MOST_HISTORIES = 512
+
+_log = logging.getLogger("statevar")
+
+
+@dataclasses.dataclass
+class _History:
+    avoidable: int = 0
+    #: Why the latest trace was dropped, if one was since the last call.
+    dropped_for: Reason | None = None
+
+
+class Retraces:
+    """The misses of one cache, by the signature of the call."""
+
+    def __init__(self, serves_many_functions: bool) -> None:
+        self._histories: dict[Hashable, _History] = {}
+        self._serves_many_functions = serves_many_functions
+        self._has_warned = False
+
+    def note_drop(self, key: Hashable, reason: Reason | None) -> None:
+        """With no reason, an object that the key names by id has gone."""
+        if reason is None:
+            self._histories.pop(key, None)
+        elif (history := self._histories.get(key)) is not None:
+            history.dropped_for = reason
+
+    def note_miss(self, key: Hashable, name: str, reason: Reason | None) -> None:
+        """`reason` is what speaks against the latest trace with this key, if there is one."""
+        if len(self._histories) > _MOST_HISTORIES:
+            self._histories.clear()
+        history = self._histories.setdefault(key, _History())
+        reason, history.dropped_for = history.dropped_for or reason, None
+        if _jax.explains_cache_misses():
+            first = "it has no trace yet for arguments of these types, objects and static values"
+            _log.warning("Tracing %s, because %s.", name, first if reason is None else reason.text)
+        if reason is None or not reason.is_avoidable:
+            return
+        history.avoidable += 1
+        if history.avoidable == _WARN_AT and not self._has_warned:
+            self._has_warned = not self._serves_many_functions
+            warn(
+                f"{name} has been traced again {_WARN_AT} times, last because {reason.text}. The "
+                "results are right, but each trace is slow. Pass that value as an argument, or "
+                "keep it in an sv.Parameter and assign its .value.",
+                RetraceWarning,
+            )
