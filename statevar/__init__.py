@@ -20,7 +20,7 @@ from statevar.errors import (
     StateWarning,
     TraceError,
 )
-from statevar.graph.filters import variables
+from statevar.graph.filters import Not, variables
 from statevar.graph.module import Module
 from statevar.pickles import unpickle
 from statevar.transforms.autodiff import (
@@ -87,6 +87,7 @@ __all__ = [
     "DTypeError",
     "MathError",
     "Module",
+    "Not",
     "Optimizer",
     "Parameter",
     "RandomState",

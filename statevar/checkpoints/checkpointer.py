@@ -29,7 +29,7 @@ from statevar.checkpoints.stores.locations import (
 )
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
-from statevar.core.access import warn
+from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter
 from statevar.graph.paths import Graph, Target

@@ -15,6 +15,7 @@ from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.regions import Region, bounded, corners, full_region, raw_bytes
 from statevar.checkpoints.matching import Match, as_keys
 from statevar.checkpoints.progress import bytes_bar
+from statevar.core import access
 from statevar.core.frames import current_frame, peek
 from statevar.core.variable import Variable, is_abstract
 from statevar.errors import CheckpointError
@@ -119,7 +120,7 @@ def _placement(variable: Variable) -> Any:
         mesh = jax.sharding.get_mesh()
         fits = not mesh.empty and planned.mesh == mesh.abstract_mesh
         return jax.NamedSharding(mesh, planned.spec) if fits else None
-    value = variable.value
+    value = access.read(variable._cell)
     return value.sharding if value.committed else None
 
 

@@ -13,7 +13,14 @@ from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.core.dtypes import is_key, key_data_shape
 from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
-from statevar.graph.filters import Filter, matches, select
+from statevar.graph.filters import (
+    Filter,
+    glob_matches,
+    matches,
+    matching,
+    tests_of,
+    warn_of_idle_filters,
+)
 from statevar.graph.paths import Graph, Target, join
 
 Rename: TypeAlias = "Mapping[str, str] | Callable[[str], str | None]"
@@ -47,13 +54,15 @@ def plan(
 ) -> Plan:
     """What a restore would do. Raises one error that lists everything in its way."""
     graph = Graph(target)
-    wanted = graph.variables if only is None else select(graph, [only])
+    wanted = graph.variables if only is None else matching(graph, [only])
     if only is not None and not wanted:
         hint = _near(only, graph.variables) if isinstance(only, str) else ""
         raise CheckpointError(
             f"only={only!r} selects no variable of the target{hint}. A glob must match the whole "
             "path, as 'encoder.*' does."
         )
+    if only is not None:
+        warn_of_idle_filters([only], tests_of(graph).values())
     names = _renamed(source, rename)
     by_variable: dict[int, dict[str, Entry]] = {}
     unexpected = []
@@ -76,11 +85,13 @@ def plan(
 
 def _selects(given: Filter, entry: Entry, paths: list[str]) -> bool:
     """Whether a filter covers an entry with no variable, which a predicate cannot be asked."""
-    if isinstance(given, tuple):
-        return any(_selects(option, entry, paths) for option in given)
-    if isinstance(given, type):
-        return given.__name__ in entry.kinds
-    return isinstance(given, str) and matches(given, None, lambda: paths)
+
+    def test(simple: object) -> bool | None:
+        if isinstance(simple, type):
+            return entry.is_of_class(simple)
+        return glob_matches(simple, paths) if isinstance(simple, str) else None
+
+    return bool(matches(given, test))
 
 
 def _renamed(source: Source, rename: Rename | None) -> dict[str, list[str]]:

@@ -20,6 +20,8 @@ from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
 from statevar.core import access
 from statevar.core.cell import buffer_lock
+from statevar.core.user_code import warn
+from statevar.core.variable import presents_another_value, stored_form
 from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter
 from statevar.graph.paths import Target
@@ -132,7 +134,7 @@ def restore(
     def read(path: PathLike) -> tuple[RestoreReport, matching.Plan, list[jax.Array]]:
         source = open_source(path)
         plan = matching.plan(source, target, only, rename, strict, cast)
-        values = loading.load(source, plan.matches)
+        values = list(map(_to_store, plan.matches.values(), loading.load(source, plan.matches)))
         if team.rank == 0 and (problems := source.file_problems()):
             raise source.damaged(problems)
         found = list(plan.matches), plan.missing, plan.unexpected
@@ -142,12 +144,19 @@ def restore(
     chosen = path if team.size == 1 else team.lead(lambda: str(open_source(path).path))
     report, plan, values = team.each(lambda: read(chosen))
     if not report.restored and (report.missing or report.unexpected):
-        access.warn(
-            f"Nothing was restored: no path in {given} is one of the target's. Use rename=."
-        )
+        warn(f"Nothing was restored: no path in {given} is one of the target's. Use rename=.")
     with buffer_lock:
         access.write_all([match.variable._cell for match in plan.matches.values()], values)
     return report
+
+
+def _to_store(match: matching.Match, value: jax.Array) -> jax.Array:
+    """Safetensors files, and checkpoints with no `is_raw`, have what a subclass's `.value` gave."""
+    variable, entry = match.variable, match.entries[0]
+    is_presented = entry.kind == type(variable).__name__ and not entry.is_raw
+    return (
+        stored_form(variable, value) if is_presented and presents_another_value(variable) else value
+    )
 
 
 @public
@@ -189,4 +198,4 @@ def save_safetensors(path: PathLike, target: Target, *, overwrite: bool = False)
         >>> safetensors.numpy.load_file("model.safetensors")
         {'w': array([0., 0.], dtype=float32)}
     """
-    safetensors_io.write(locate(path), Snapshot(target), overwrite)
+    safetensors_io.write(locate(path), Snapshot(target, is_raw=False), overwrite)

@@ -9,11 +9,12 @@ import numpy as np
 
 from statevar import _jax
 from statevar.checkpoints.formats.entries import Entry
-from statevar.core.access import warn
+from statevar.core import access
 from statevar.core.cell import buffer_lock
 from statevar.core.dtypes import plain_numbers
 from statevar.core.frames import current_trace
-from statevar.core.variable import Variable
+from statevar.core.user_code import warn
+from statevar.core.variable import Variable, presents_another_value
 from statevar.errors import CheckpointError, TraceError
 from statevar.graph.paths import Graph, Target
 from statevar.graph.walk import NODES, is_container, walk
@@ -26,8 +27,17 @@ class Snapshot:
         arrays: By path, with typed keys as their data.
     """
 
-    def __init__(self, target: Target, *, is_whole_model: bool = False) -> None:
-        """`is_whole_model` says that a model file holds the structure and all other values."""
+    def __init__(
+        self, target: Target, *, is_whole_model: bool = False, is_raw: bool = True
+    ) -> None:
+        """Take the current values.
+
+        Args:
+            target: Whose variables to take.
+            is_whole_model: Whether a model file holds the structure and all other values.
+            is_raw: Whether to take what is stored, where a subclass computes another `.value`.
+        """
+        self._is_raw = is_raw
         refuse_traces("save")
         self._graph = Graph(target)
         # Where modules link to their neighbours, the other paths of shared variables are too many
@@ -36,7 +46,10 @@ class Snapshot:
         if not is_whole_model:
             _refuse_loose_values(target)
         with buffer_lock:
-            self._values = {path: v.value for path, v in self._graph.variables.items()}
+            self._values = {
+                path: access.read(v._cell) if is_raw else v.value
+                for path, v in self._graph.variables.items()
+            }
         self.arrays = {path: plain_numbers(value) for path, value in self._values.items()}
 
     def entries(self) -> dict[str, Entry]:
@@ -46,7 +59,8 @@ class Snapshot:
             aliases = tuple(self._graph.paths_of(variable)[1:]) if self._lists_aliases else ()
             key_shape = self.arrays[path].shape[value.ndim :]
             kinds, dtype = _kinds(type(variable)), _dtype_name(value.dtype)
-            entries[path] = Entry(path, value.shape, dtype, kinds, aliases, key_shape)
+            is_raw = self._is_raw and presents_another_value(variable)
+            entries[path] = Entry(path, value.shape, dtype, kinds, aliases, key_shape, is_raw)
         return entries
 
 

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import types
-import warnings
 from collections.abc import Iterable, Iterator
 
 import jax
@@ -14,20 +11,8 @@ from statevar import _jax
 from statevar.core.cell import Binding, Cell, Stored
 from statevar.core.convert import Placeholder, checked, placed, to_array
 from statevar.core.frames import Frame, binding_of, current_frame, innermost, peek
-from statevar.errors import StaleReadWarning, StateWarning, TraceError
-
-
-def user_frame() -> tuple[types.FrameType, int]:
-    """The innermost Python frame of the user's code, and its `stacklevel` from the caller."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith((_jax.PACKAGE_DIR, _jax.JAX_DIR)):
-        frame, level = frame.f_back, level + 1
-    return frame, level
-
-
-def warn(message: str, category: type[Warning] = StateWarning) -> None:
-    """Warn at the user's line."""
-    warnings.warn(message, category, stacklevel=user_frame()[1])
+from statevar.core.user_code import warn
+from statevar.errors import StaleReadWarning, TraceError
 
 
 def read_raw(cell: Cell) -> Stored:

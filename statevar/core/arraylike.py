@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,6 +32,7 @@ def _arithmetic(
     """An operator's plain, reflected and in-place methods."""
 
     def in_place(self: Any, other: Any) -> Any:
+        self._before_in_place(sys._getframe(1))
         self.value = op(self.value, unwrap(other))
         return self
 
@@ -68,6 +71,9 @@ class ArrayLike:
     __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
     __abs__, __invert__ = _unary(abs), _unary(operator.invert)
     __hash__ = object.__hash__
+
+    def _before_in_place(self, caller: types.FrameType) -> None:
+        """An operator such as `+=` is about to assign the value."""
 
     def __jax_array__(self) -> jax.Array:
         return self.value

@@ -153,6 +153,7 @@ class Cell(Binding):
         home: The trace that it was made under, or None.
         tracked: Whether it joins a `VariableStack` when it is touched.
         is_stream: Whether it holds random keys, which each lane of a `vmap` needs its own of.
+        is_rebuilt: Whether it was made as a pytree, as by `jax.lax.stop_gradient(variable)`.
         owners: The modules and containers that it was put on.
         followers: Variables, such as optimizer state, that go to devices along with this one.
         fast_aval: The type that an eager write may store with no further work, if there is one.
@@ -164,6 +165,7 @@ class Cell(Binding):
         "fast_aval",
         "followers",
         "home",
+        "is_rebuilt",
         "is_stream",
         "owners",
         "site",
@@ -179,7 +181,7 @@ class Cell(Binding):
         self.born = next_serial()
         self.home = birth_trace()
         self.tracked = True
-        self.is_stream = False
+        self.is_stream = self.is_rebuilt = False
         self.owners: tuple[Owner, ...] = ()
         self.followers: tuple[weakref.ref[Any], ...] = ()
         self.fast_aval: _jax.Aval | None = None

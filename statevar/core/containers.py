@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Self, SupportsIndex
 
 import jax
@@ -272,18 +272,31 @@ def _register_list(cls: Any) -> None:
 
 
 def register_dict(cls: Any) -> None:
-    """Make a dict class a pytree that keeps the order and the types of its keys."""
+    """Make a dict class a pytree that keeps the order and the types of its keys.
 
-    def unflatten(keys: tuple[tuple[type, Any], ...], children: Iterable[Any]) -> Any:
-        container = _blank(cls)
-        dict.update(container, zip((key for _, key in keys), children, strict=True))
+    Its leaves are in the order of a plain dict's, so that they pair up with those of its gradient.
+    """
+
+    def unflatten(typed_keys: tuple[tuple[type, Any], ...], children: Iterable[Any]) -> Any:
+        container, keys = _blank(cls), [key for _, key in typed_keys]
+        dict.update(container, dict.fromkeys(keys))
+        dict.update(container, zip(_in_leaf_order(keys), children, strict=True))
         return container
 
     def flatten(container: Any) -> tuple[list[Any], Any]:
-        children = [(jax.tree_util.DictKey(key), item) for key, item in container.items()]
+        children = [
+            (jax.tree_util.DictKey(key), container[key]) for key in _in_leaf_order(container)
+        ]
         return children, tuple((type(key), key) for key in container)  # 1 == True, as keys too
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+def _in_leaf_order(keys: Collection[Any]) -> list[Any]:
+    try:
+        return sorted(keys)
+    except TypeError:  # JAX would refuse a plain dict with these keys
+        return list(keys)
 
 
 def _watch(cls: type, base: type, reading: str, changing: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -11,11 +12,14 @@ import numpy as np
 from jax.sharding import Sharding
 
 from statevar import _jax
+from statevar.core.arraylike import ArrayLike
 from statevar.core.cell import Cell, Holder
+from statevar.core.user_code import warn
 from statevar.errors import DTypeError, ShapeError, StateError
 
 #: A Python number of one kind may be assigned to a variable of that kind or a later one.
 _KINDS: tuple[Any, ...] = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+_NUMBERS = frozenset({bool, int, float, complex})
 _INTEGER = _KINDS.index(jnp.integer)
 
 
@@ -79,14 +83,19 @@ def _kind(dtype: Any) -> int | None:
 
 def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
     """`value` as a JAX or NumPy array, and whether its dtype may adapt to a variable's."""
-    if not isinstance(value, jax.Array) and hasattr(value, "__jax_array__"):
-        value = value.__jax_array__()
+    if not isinstance(value, jax.Array):
+        _refuse_lost_meaning(value, subject)
+        value = value.__jax_array__() if hasattr(value, "__jax_array__") else value
     if isinstance(value, jax.Array):
         return value, value.aval.weak_type
     adapts = False
     if isinstance(value, list | tuple):
-        leaves = jax.tree.leaves(value)
-        if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        leaves = jax.tree.leaves(value, is_leaf=lambda item: not isinstance(item, list | tuple))
+        arrays = [leaf for leaf in leaves if type(leaf) not in _NUMBERS]
+        for leaf in arrays:
+            _refuse_lost_meaning(leaf, subject)
+        _check_mixed_kinds(arrays, subject)
+        if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)):
             return _unwrapped(jnp.asarray(jax.tree.map(jnp.asarray, value)), subject)
         adapts = not any(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
     elif not isinstance(value, np.generic):
@@ -103,6 +112,47 @@ def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
             f"but got {type(value).__name__} ({array.dtype})."
         )
     return array.astype(array.dtype.newbyteorder("="), copy=False), adapts
+
+
+def _refuse_lost_meaning(value: object, subject: object) -> None:
+    """Conversion to an array would keep the numbers, and silently drop what they stand for."""
+    if type(value) in _NUMBERS or type(value) is np.ndarray:
+        return
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise DTypeError(
+            f"The value for {subject} has masked entries, and a variable has no mask. "
+            "Use .filled(number), and keep the mask in a variable of its own."
+        )
+    unit = _unit_of(value)
+    if unit:
+        raise DTypeError(
+            f"The value for {subject} has the unit {unit}, which would be dropped. "
+            "Convert it to the unit that your model uses, and give the bare numbers."
+        )
+
+
+def _unit_of(value: object) -> str:
+    """Astropy, Pint, unyt, brainunit and unxt all have one of these names for it."""
+    if isinstance(value, ArrayLike) or not hasattr(value, "__array__"):
+        return ""
+    for name in ("unit", "units"):
+        # A table's `__getattr__` would give a column of that name.
+        if inspect.getattr_static(value, name, None) is not None:
+            unit = getattr(value, name)
+            return "" if unit is None or str(unit) in ("1", "dimensionless") else str(unit)
+    return ""
+
+
+def _check_mixed_kinds(arrays: list[Any], subject: object) -> None:
+    """A tuple such as `(voltages, counts)` looks like a pair, but is stacked into one array."""
+    typed = [array for array in arrays if isinstance(array, jax.Array | np.ndarray) and array.ndim]
+    is_inexact = {bool(jnp.issubdtype(array.dtype, jnp.inexact)) for array in typed}
+    if len(is_inexact) > 1:
+        dtypes = " and ".join(sorted({str(array.dtype) for array in typed}))
+        warn(
+            f"The arrays given for {subject} are stacked into one, though they are {dtypes}, so "
+            "large integers are rounded. Give each a variable of its own, or use jnp.stack."
+        )
 
 
 def _cast(array: Any, dtype: Any, subject: object) -> jax.Array:

@@ -46,6 +46,11 @@ def open_frames() -> Iterator[Frame]:
         frame = frame.parent
 
 
+def note_in_place(cell: Cell, site: str) -> None:
+    for frame in open_frames():
+        frame.observe_in_place(cell, site)
+
+
 def current_trace() -> _jax.Trace:
     """While JAX runs a primitive it has no current trace, and a callback there is eager code."""
     return _jax.current_trace() or _jax.EAGER
@@ -125,6 +130,9 @@ class Frame:
 
     def observe(self, owner: Watched, what: str, reading: Reading) -> None:
         """The function read part of a module or container."""
+
+    def observe_in_place(self, cell: Cell, site: str) -> None:
+        """The function ran `name += ...` on a `TrainVar`, perhaps taking it for an array."""
 
     def before_assignment(self, owner: Watched, name: str) -> None:
         """The function is about to set or delete an attribute. Only with `undoes_changes`."""

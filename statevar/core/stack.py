@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 
@@ -19,6 +19,7 @@ from statevar.core.frames import (
     open_frames,
     resolve,
 )
+from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.core.view import root_of
 from statevar.core.watch import OpenToJax
@@ -27,6 +28,13 @@ from statevar.pickles import public, reduction
 
 T = TypeVar("T")
 Classes = type | tuple[type, ...]
+
+
+class Source(NamedTuple):
+    """Where `variables` found a member."""
+
+    module: weakref.ref[Any]
+    path: str
 
 
 @public
@@ -51,10 +59,13 @@ class VariableStack(dict[Any, Variable]):
     #: The trace that it was made under.
     _home: weakref.ref[_jax.Trace]
     _open_to_jax: OpenToJax
+    #: These show when a member has dropped out of its model.
+    _sources: dict[Cell, Source]
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         stack = super().__new__(cls)
         stack._recorded = {}
+        stack._sources = {}
         stack._closed_to_others = False
         stack._home = weakref.ref(current_trace())
         stack._open_to_jax = OpenToJax()
@@ -73,6 +84,15 @@ class VariableStack(dict[Any, Variable]):
         given = dict(*args, **variables)
         for variable in given.values():
             _root(variable)
+        replaced = [
+            key for key, new in given.items() if self.get(key, _root(new)) is not _root(new)
+        ]
+        if replaced:
+            warn(
+                f"update() puts other variables under the keys {replaced[:3]} of this stack, as "
+                "for any dict, and copies no value. To copy values, use stack.assign(other). To "
+                "replace a member, set stack[key]."
+            )
         for key, variable in given.items():
             self[key] = variable
 
@@ -131,7 +151,7 @@ class VariableStack(dict[Any, Variable]):
 
     def assign(self, data: Mapping[Any, Any] | Iterable[Any], check: bool = True) -> None:
         """Assign every member or none, from a dict with the same keys or a sequence in order."""
-        values = ordered_values(self, data)
+        values = list(map(_as_stored, self.values(), ordered_values(self, data)))
         cells = [variable._cell for variable in self.values()]
         subjects = [_Member(key, variable) for key, variable in self.items()]
         access.write_all(cells, values, check=check, subjects=subjects)
@@ -157,6 +177,7 @@ class VariableStack(dict[Any, Variable]):
     def _subset(self, cond: Callable[[Variable], bool]) -> VariableStack:
         subset = VariableStack({key: v for key, v in list(self.items()) if cond(v)})
         subset._closed_to_others = self._has_own_keys
+        subset._sources = dict(self._sources)
         cells = (variable._cell for variable in subset.values())
         subset._recorded = {cell: self._recorded[cell] for cell in cells if cell in self._recorded}
         return subset
@@ -212,6 +233,7 @@ class VariableStack(dict[Any, Variable]):
         total.update(other)
         if isinstance(other, VariableStack):
             total._recorded = other._recorded | total._recorded
+            total._sources |= other._sources
             total._closed_to_others |= other._has_own_keys
         return total
 
@@ -247,6 +269,11 @@ def ordered_values(members: Mapping[Any, Any], data: Any) -> list[Any]:
     if len(values) != len(members):
         raise MismatchError(f"Expected {len(members)} values, but got {len(values)}.")
     return values
+
+
+def _as_stored(member: Variable, value: Any) -> Any:
+    """A subclass may compute `.value` from what it stores, and a stack deals in what is stored."""
+    return access.read(value._cell) if type(value) is type(member) else value
 
 
 def _root(variable: object) -> Variable:

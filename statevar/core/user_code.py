@@ -1,12 +1,18 @@
-"""Telling the user's code from libraries, whose own state is not watched."""
+"""Telling the user's code from libraries, whose own state is not watched, and warning there."""
 
 from __future__ import annotations
 
+import dis
 import functools
 import os
 import sys
 import sysconfig
+import types
+import warnings
 from typing import Any
+
+from statevar import _jax
+from statevar.errors import StateWarning
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
@@ -51,3 +57,23 @@ def users_bases(cls: type) -> list[type]:
 def _is_from_exec(cls: type) -> bool:
     """With no `__name__` in its globals, a class passes for a built-in one."""
     return vars(cls).get("__module__") == "builtins"
+
+
+def user_frame() -> tuple[types.FrameType, int]:
+    """The innermost Python frame of the user's code, and its `stacklevel` from the caller."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_code.co_filename.startswith((_jax.PACKAGE_DIR, _jax.JAX_DIR)):
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def warn(message: str, category: type[Warning] = StateWarning) -> None:
+    """Warn at the user's line."""
+    warnings.warn(message, category, stacklevel=user_frame()[1])
+
+
+def assigns_to_a_name(frame: types.FrameType) -> bool:
+    """Whether the `+=` that `frame` is running has a bare name on its left, not `a.b` or `a[i]`."""
+    later = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
+    following = next((step.opname for step in later if step.opname != "EXTENDED_ARG"), "")
+    return following.startswith("STORE_")  # the others first swap the result below its owner

@@ -6,7 +6,8 @@ import copy
 import importlib
 import math
 import operator
-from collections.abc import Iterable, Sequence
+import types
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -17,12 +18,13 @@ from statevar import _jax
 from statevar._jax import EAGER, current_trace
 from statevar.core import access
 from statevar.core.arraylike import ArrayLike
-from statevar.core.attributes import StaticAttributes, attributes, set_attributes
+from statevar.core.attributes import StaticAttributes, attributes, class_attribute, set_attributes
 from statevar.core.cell import BATCH_AXIS, Cell, Holder, Layout
 from statevar.core.convert import Placeholder, to_array, type_name
 from statevar.core.dtypes import DTYPES, KEY_IMPLS, on_device, plain_numbers
-from statevar.core.frames import current_frame, innermost, open_frames, peek
+from statevar.core.frames import Frame, current_frame, innermost, note_in_place, open_frames, peek
 from statevar.core.indexing import evaluated, with_item
+from statevar.core.user_code import assigns_to_a_name, user_frame, warn
 from statevar.core.watch import changed_in_trace
 from statevar.errors import ShapeError, StateError
 from statevar.pickles import public, reduction
@@ -94,7 +96,7 @@ class Variable(ArrayLike):
             raise ShapeError(f"Ints are a shape, and {shape} is none. For a value, use {as_value}.")
         lone_int = isinstance(given, int) and (given == 0 or isinstance(self, Parameter))
         if lone_int or isinstance(given, list):
-            access.warn(
+            warn(
                 f"{type(self).__name__}({given!r}) makes zeros of shape {shape}. "
                 f"Pass {as_value} for that value, or the tuple {shape} for that shape."
             )
@@ -318,6 +320,7 @@ class Variable(ArrayLike):
         batch_axis, axis_names, ready, own = static
         (leaf,) = children
         variable = cls._from_parts(leaf, Layout(batch_axis, axis_names), ready)
+        variable._cell.is_rebuilt = True
         set_attributes(variable, own.values)
         return variable
 
@@ -348,6 +351,10 @@ class TrainVar(Variable):
 
     _ready_by_default = True
 
+    def _before_in_place(self, caller: types.FrameType) -> None:
+        if _open_frame() is not None and assigns_to_a_name(caller):
+            note_in_place(self._cell, f"{caller.f_code.co_filename}:{caller.f_lineno}")
+
 
 @public
 class Parameter(Variable):
@@ -364,6 +371,34 @@ class Parameter(Variable):
     """
 
     _ready_by_default = True
+
+
+def presents_another_value(variable: Variable) -> bool:
+    """Whether a user's subclass computes `.value` from what the variable stores."""
+    return class_attribute(type(variable), "value") is not Variable.value
+
+
+def stored_form(variable: Variable, value: jax.Array) -> jax.Array:
+    """What the variable would store after `variable.value = value`. It does not change."""
+    cell = variable._cell
+    with Frame():
+        try:
+            variable.value = value
+        except AttributeError:
+            warn(
+                f"The file has the .value of {cell}, which its class computes from what it "
+                "stores. There is no setter to undo that, so the value is stored as it is."
+            )
+            return value
+        return access.read(cell)
+
+
+def assign_all(values: Mapping[Variable, Any]) -> None:
+    """`variable.value = value` for all of them or none. A subclass's own setter runs."""
+    if values:
+        with access.all_or_nothing():
+            for variable, value in values.items():
+                variable.value = value
 
 
 def is_abstract(variable: Variable) -> bool:
@@ -392,7 +427,7 @@ def _unpickle_data(cls: type[Variable], data: Any, dtype: str | None, *metadata:
 
 def _construction_site(variable: Variable) -> str:
     """The user's file and line, by which messages name a variable that has no path."""
-    frame, _ = access.user_frame()
+    frame, _ = user_frame()
     # The constructors of a user's subclass say nothing about which variable this is.
     is_subclass = type(variable).__module__ != "statevar"
     while is_subclass and frame.f_back and frame.f_locals.get("self") is variable:

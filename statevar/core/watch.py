@@ -7,9 +7,9 @@ import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from statevar import _jax
-from statevar.core.access import warn
 from statevar.core.cell import Cell, Owner, birth_trace, epochs, next_serial
 from statevar.core.frames import current_frame, current_trace, under_plain_jax
+from statevar.core.user_code import warn
 from statevar.errors import TraceError
 
 #: Observed in place of an attribute's name: which variables and modules the owner holds.
@@ -47,9 +47,19 @@ class WatchState:
         frozen: What plain JAX has traced, and so holds in a cache that we cannot reach.
         members_changed: When a variable, module or container was last put on it or taken off.
         logs: The latest search of its containers, which knows the long ones that hold no member.
+        variable_places: By attribute, where its plain containers were last seen to hold variables.
     """
 
-    __slots__ = ("born", "frozen", "home", "logs", "members_changed", "owners", "watched")
+    __slots__ = (
+        "born",
+        "frozen",
+        "home",
+        "logs",
+        "members_changed",
+        "owners",
+        "variable_places",
+        "watched",
+    )
 
     def __init__(self) -> None:
         self.born = self.members_changed = next_serial()
@@ -58,6 +68,7 @@ class WatchState:
         self.watched: set[str] = set()
         self.frozen: dict[str, weakref.ref[OpenToJax]] = {}
         self.logs: Any = None
+        self.variable_places: dict[str, list[tuple[Any, ...]]] = {}
 
 
 class Watched:

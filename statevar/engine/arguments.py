@@ -12,6 +12,7 @@ import numpy as np
 from statevar import _jax
 from statevar.core.convert import is_numeric
 from statevar.core.settings_key import identity_key
+from statevar.graph.structure import TreeDef, flatten
 from statevar.graph.trees import PyTree
 from statevar.graph.walk import STATEFUL, is_stateful
 
@@ -43,19 +44,22 @@ class Split:
     """A pytree as its arrays, and a way to put others in their places.
 
     Attributes:
-        tree: The structure, in which a module, a variable or a static argument is one leaf.
+        structure: Its structure, in which a module, a variable or a static argument is one leaf.
         leaves: All of its leaves.
         arrays: The leaves that are traced.
         places: Where each of those is among the leaves.
     """
 
-    __slots__ = ("arrays", "leaves", "places", "tree")
-    tree: Any
+    __slots__ = ("arrays", "leaves", "places", "structure")
 
     def __init__(self, value: PyTree) -> None:
-        self.leaves, self.tree = jax.tree_util.tree_flatten(value, is_stateful)
+        self.leaves, self.structure = flatten(value)
         self.places = [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, _NOT_TRACED)]
         self.arrays = [self.leaves[i] for i in self.places]
+
+    @property
+    def tree(self) -> TreeDef:
+        return self.structure.tree
 
     def check(self, what: str = "argument") -> Self:
         """Refuse what JAX cannot trace, with advice that suits statevar."""
@@ -73,7 +77,7 @@ class Split:
         leaves = [leaf.value if isinstance(leaf, Static) else leaf for leaf in self.leaves]
         for place, array in zip(self.places, arrays, strict=True):
             leaves[place] = array
-        return self.tree.unflatten(leaves)
+        return self.structure.unflatten(leaves)
 
     def objects(self) -> list[object]:
         """All but the arrays that the function is handed, with the classes of pytrees."""
@@ -88,10 +92,10 @@ class Split:
 
     def key(self, held: list[object]) -> Hashable:
         """Equal for calls that may share a trace. Objects named by id are added to `held`."""
-        return self.tree, *[_leaf_key(leaf, held) for leaf in self.leaves]
+        return self.structure, *[_leaf_key(leaf, held) for leaf in self.leaves]
 
 
-def entry_for_each_leaf(prefix: PyTree, tree: Any, option: str) -> list[Any]:
+def entry_for_each_leaf(prefix: PyTree, tree: TreeDef, option: str) -> list[Any]:
     """Spell out an option such as `in_axes`, of which one entry may stand for a whole subtree."""
     entries: list[Any] = []
 

@@ -31,6 +31,7 @@ from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.graph.callables import Function, HasRecipe, closure_of, held_by
 from statevar.graph.module import Module, fill_module
+from statevar.graph.structure import Structure, flatten
 from statevar.graph.trees import PyTree
 from statevar.graph.walk import birth, contents, is_stateful, walk
 
@@ -57,7 +58,7 @@ class Blueprint:
     held weakly so that a cached trace does not keep them alive.
 
     Attributes:
-        tree: The structure of the result, in which a module or variable is one leaf.
+        structure: That of the result, in which a module or variable is one leaf.
         leaf_of: For each array, the number of the leaf that it is, or is part of.
         loose: The arrays that no path leads to, so that nothing would slice them again, by their
             number. Each has a text that says what it is and the remedy.
@@ -65,20 +66,24 @@ class Blueprint:
         leaves: The place of each leaf.
     """
 
-    tree: Any
+    structure: Structure
     leaf_of: list[int]
     loose: dict[int, str] = dataclasses.field(default_factory=dict)
     steps: list[_Step] = dataclasses.field(default_factory=list)
     leaves: list[Place] = dataclasses.field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.tree = self.structure.tree
+        self.unflatten = self.structure.builder()
+
     def build(self, arrays: Sequence[object], axes: Sequence[int | None] | None = None) -> PyTree:
         """`axes` says where each array has gained a stacking axis."""
         if not self.steps:
-            return self.tree.unflatten(arrays)
+            return self.unflatten(arrays)
         made: list[object] = [arrays, axes]
         for make, arguments in self.steps:
             made.append(make(*[made[place] for place in arguments]))
-        return self.tree.unflatten([made[place] for place in self.leaves])
+        return self.unflatten([made[place] for place in self.leaves])
 
 
 class TakenApart(NamedTuple):
@@ -90,11 +95,11 @@ class TakenApart(NamedTuple):
 
 def take_apart(result: PyTree, since: int) -> TakenApart:
     """`since` is the serial at which the function started. What is older was not made by it."""
-    leaves, tree = jax.tree.flatten(result, is_leaf=is_stateful)
+    leaves, structure = flatten(result)
     if all(map(is_numeric, leaves)):
-        return TakenApart(leaves, Blueprint(tree, list(range(len(leaves)))), [])
+        return TakenApart(leaves, Blueprint(structure, list(range(len(leaves)))), [])
     planner = _Planner(since)
-    blueprint = Blueprint(tree, [], planner.loose, planner.steps)
+    blueprint = Blueprint(structure, [], planner.loose, planner.steps)
     for number, leaf in enumerate(leaves):
         if not is_stateful(leaf) and not is_numeric(leaf):
             raise TypeError(
@@ -272,10 +277,9 @@ class _Planner:
             return (yield from self._call(_apply, transform, (fn,), options))
         if isinstance(obj, set | collections.deque | bytearray | np.ndarray):
             return self._step(lambda: copy.copy(obj))  # each call's result must have its own
-        tree: Any
-        leaves, tree = jax.tree.flatten(obj, is_leaf=is_stateful)
-        if not jax.tree_util.treedef_is_leaf(tree):
-            return (yield from self._call(tree.unflatten, tuple(leaves)))
+        leaves, structure = flatten(obj)
+        if not jax.tree_util.treedef_is_leaf(structure.tree):
+            return (yield from self._call(structure.builder(), tuple(leaves)))
         is_instance = not isinstance(obj, type | types.ModuleType) and not inspect.isroutine(obj)
         if is_instance and self._refers_inside(attributes(obj).values()):
             return (yield from self._mutable(obj))

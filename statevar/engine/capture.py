@@ -58,6 +58,7 @@ class StagingFrame(TraceFrame):
 
     Attributes:
         types: The type and layout of every outer variable that was looked at, if only for that.
+        in_place: Where each `TrainVar` was first changed by an operator, for a gradient around it.
     """
 
     runs_at_each_call = False
@@ -68,6 +69,11 @@ class StagingFrame(TraceFrame):
         self.slot_trace: _jax.Trace = None
         self.slots: dict[Cell, jax.Array] = {}
         self.types: dict[Cell, tuple[_jax.Aval, Layout]] = {}
+        self.in_place: dict[Cell, str] = {}
+
+    def observe_in_place(self, cell: Cell, site: str) -> None:
+        if not self.is_local(cell.born, cell.home):
+            self.in_place.setdefault(cell, site)
 
     def outer_binding(self, cell: Cell, writing: bool) -> Binding:
         if not self.commits:  # no value will be fetched, so it cannot be a stale one

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import jax
@@ -11,6 +12,7 @@ from statevar import _jax
 from statevar.core import access
 from statevar.core.cell import Binding, Cell
 from statevar.core.convert import type_name
+from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, StagingFrame, stage, with_type_of
@@ -44,6 +46,8 @@ class Carry:
         self.split = Split(initial).check("loop carry")
         self.arrays = self.split.arrays
         self._sliced = sliced
+        #: The carry as the body returns it, which may have its dicts in another order.
+        self._returned = self.split.structure
         #: Variables that come to differ between devices in the loop, under `shard_map`.
         self._widened: dict[Cell, _jax.Aval] = {}
 
@@ -64,7 +68,17 @@ class Carry:
                     "only one side of the body. Modules and variables are carried by reference, "
                     "so return the same object; to carry a variable's value, use its .value."
                 )
+        self._returned = split.structure
         return [leaves[place] for place in self.split.places]
+
+    def final(self, arrays: Sequence[jax.Array]) -> PyTree:
+        """The carry after the last step."""
+        return self._as_returned().join(arrays)
+
+    def _as_returned(self) -> Split:
+        split = copy.copy(self.split)
+        split.structure = self._returned
+        return split
 
     def _frame(self) -> LoopFrame:
         return LoopFrame(self._sliced, self._widened)
@@ -74,7 +88,30 @@ class Carry:
         while True:
             staged, outer = stage(body, [*self.arrays, *others], self._frame())
             if not self._widen(staged, staged.out_avals):
+                self._warn_if_order_matters(staged, body, others)
                 return staged, outer
+
+    def _warn_if_order_matters(
+        self, staged: Staged, body: Function, others: Sequence[object]
+    ) -> None:
+        """Every step runs the first one's trace, though in Python the later ones get another order.
+
+        A sorted order is what `jax.tree.map` leaves behind, and no choice of the user's.
+        """
+        first, returned = self.split, self._returned
+        if returned == first.structure or returned.is_sorted():
+            return
+        self.split = self._as_returned()
+        try:
+            second, _ = stage(body, [*self.arrays, *others], self._frame())
+        finally:
+            self.split, self._returned = first, returned
+        if _computation(second) != _computation(staged):
+            warn(
+                "The loop's body returns a dict of its carry with the keys in another order, and "
+                "depends on that order. Every step will see the first order. Return the keys in "
+                "the order in which they came."
+            )
 
     def stage_condition(self, test: Function) -> tuple[Staged, list[object]]:
         staged, outer = stage(test, self.arrays, self._frame())
@@ -120,6 +157,10 @@ class Carry:
         """What the loop starts with for a variable that it carries."""
         value = access.read(cell)
         return with_type_of(value, self._widened[cell]) if cell in self._widened else value
+
+
+def _computation(staged: Staged) -> object:
+    return _jax.Fingerprint(staged.jaxpr).key, staged.reads, staged.writes
 
 
 def like(new: Sequence[jax.Array], old: Sequence[jax.Array]) -> list[jax.Array]:

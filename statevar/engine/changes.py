@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import jax
 
 from statevar import _jax
-from statevar.core.access import user_frame
 from statevar.core.attributes import MISSING, attributes
 from statevar.core.frames import Frame
 from statevar.core.settings_key import is_same_setting
+from statevar.core.user_code import user_frame
 from statevar.core.watch import MEMBERS, Reading, Watched, changed_in_trace, note_change
 from statevar.engine.watching.expectations import is_value, items_of
 from statevar.errors import TraceError

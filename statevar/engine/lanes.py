@@ -10,12 +10,14 @@ from statevar.core import access
 from statevar.core.cell import Cell
 from statevar.core.containers import VarDict, VarList
 from statevar.core.stack import VariableStack
+from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
 from statevar.graph.paths import Target
+from statevar.graph.structure import map_in_order
 from statevar.graph.trees import PyTree
 
 
@@ -61,6 +63,19 @@ def refuse_loose_arrays(problems: Iterable[str]) -> None:
         raise TraceError(f"Cannot stack the returned module: {problem}")
 
 
+def warn_of_unstacked_modules(returned: list[object], carried: list[Cell]) -> None:
+    """A returned variable is recorded at each step, so one would expect the same of a module."""
+    for module in returned:
+        held = variables(module).values() if isinstance(module, Module) else ()
+        for cell in {variable._cell for variable in held}.intersection(carried):
+            warn(
+                f"The loop's body returns a {type(module).__name__}, which comes back as itself "
+                f"and so has only the last value of {cell}. For the value at each step, return "
+                "that variable, or sv.variables(module)."
+            )
+            return
+
+
 def values_of_outer(result: PyTree, since: int) -> PyTree:
     """`result` with outer variables replaced by their values, which differ by lane or step."""
 
@@ -74,5 +89,4 @@ def values_of_outer(result: PyTree, since: int) -> PyTree:
                 return dict(zip(leaf, values, strict=True)) if isinstance(leaf, dict) else values
         return leaf
 
-    replaced = Variable | VarList | VarDict | VariableStack
-    return jax.tree.map(value, result, is_leaf=lambda x: isinstance(x, replaced))
+    return map_in_order(value, result, (Variable, VarList, VarDict, VariableStack))

@@ -106,6 +106,9 @@ class Selection:
         self.primals.append(leaf)
         return place
 
+    def cells(self) -> set[Cell]:
+        return {variable._cell for variable, _ in self._variables.values()}
+
     def require_inexact(self) -> None:
         for variable, _ in self._variables.values():
             if not jnp.issubdtype(variable.dtype, jnp.inexact):

@@ -2,17 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import fnmatch
 import functools
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from statevar.core.stack import VariableStack
+from statevar.core.stack import Source, VariableStack
+from statevar.core.user_code import warn
 from statevar.core.variable import Variable
+from statevar.graph import flax_filters
+from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target
 from statevar.pickles import public
 
-Filter: TypeAlias = "type | str | Callable[[str, Any], bool] | tuple[Filter, ...]"
+Filter: TypeAlias = "type | str | Callable[[str, Any], bool] | Not | tuple[Filter, ...]"
+
+#: Answers a class, a glob or a predicate for one candidate. None means that it cannot tell.
+Test: TypeAlias = Callable[[Any], bool | None]
+
+
+@public
+@dataclasses.dataclass(frozen=True)
+class Not:
+    """A filter that selects what another does not.
+
+    Examples:
+        >>> model = {"body": sv.TrainVar(1.0), "head": sv.TrainVar(1.0)}
+        >>> list(sv.variables(model, sv.Not("head")))
+        ['body']
+    """
+
+    filter: Filter
+
+    def __post_init__(self) -> None:
+        check_filters([self.filter])
 
 
 @public
@@ -22,8 +47,9 @@ def variables(target: Target, *filters: Filter) -> VariableStack:
     Args:
         target: A variable, a module, or any list, tuple or dict of them.
         *filters: All must match. Each is a class, a glob on the path (`*` crosses dots), a
-            predicate `(path, variable)`, or a tuple meaning any of these. A shared variable
-            matches by any of its paths.
+            predicate `(path, variable)`, `Not` of a filter, or a tuple meaning any of these. The
+            class of a layer selects the variables below it. Flax's classes and NNX's filters
+            work too. A shared variable matches by any of its paths.
 
     Examples:
         >>> model = sv.Module()
@@ -33,39 +59,125 @@ def variables(target: Target, *filters: Filter) -> VariableStack:
         >>> list(sv.variables(model, sv.TrainVar, "layers.*"))
         ['layers.0.w']
     """
-    stack = VariableStack(select(Graph(target), filters))
+    graph = Graph(target)
+    stack = VariableStack(select(graph, filters))
     stack._closed_to_others = True
+    for path, variable in stack.items():
+        if (outermost := graph.outermost_module(variable)) is not None:
+            prefix, module = outermost
+            below = path.removeprefix(prefix).removeprefix(".")
+            stack._sources[variable._cell] = Source(weakref.ref(module), below)
     return stack
 
 
 def select(graph: Graph, filters: Sequence[Filter]) -> dict[str, Variable]:
     """The variables of `graph` that match all the filters, by path."""
-    check_filters(filters)
-    selected = {}
-    for path, variable in graph.variables.items():
-        paths = functools.partial(graph.paths_of, variable)
-        if all(matches(given, variable, paths) for given in filters):
-            selected[path] = variable
+    selected = matching(graph, filters)
+    if filters:
+        warn_of_idle_filters(filters, tests_of(graph).values())
     return selected
 
 
+def matching(graph: Graph, filters: Sequence[Filter]) -> dict[str, Variable]:
+    """`select`, for a caller that has its own answer to filters that select nothing."""
+    check_filters(filters)
+    return {
+        path: graph.variables[path]
+        for path, test in tests_of(graph).items()
+        if all(matches(given, test) for given in filters)
+    }
+
+
+def tests_of(graph: Graph) -> dict[str, Test]:
+    return {path: functools.partial(_test, graph, v) for path, v in graph.variables.items()}
+
+
 def check_filters(filters: Sequence[object]) -> None:
-    for given in filters:
-        if isinstance(given, tuple):
-            check_filters(given)
-        elif isinstance(given, Variable) or not (isinstance(given, str) or callable(given)):
+    for given in _simple_filters(filters):
+        if isinstance(given, Variable | Module) or not (isinstance(given, str) or callable(given)):
             raise TypeError(
-                "A filter is a class, a glob, a predicate (path, variable) or a tuple of them, "
-                f"but got {type(given).__name__}."
+                "A filter is a class, a glob, a predicate (path, variable), sv.Not of a filter or "
+                f"a tuple of filters, but got {type(given).__name__}."
             )
 
 
-def matches(given: Filter, variable: Variable | None, paths: Callable[[], Sequence[str]]) -> bool:
-    """`paths` is only called if the filter needs it: finding a variable's aliases is slow."""
-    if isinstance(given, tuple):
-        return any(matches(option, variable, paths) for option in given)
+def matches(given: Filter, test: Test) -> bool | None:
+    """Whether a filter selects the candidate that `test` answers for, or None if that is open."""
+    given = _translated(given)
+    if isinstance(given, Not):
+        answer = matches(given.filter, test)
+        return None if answer is None else not answer
+    if not isinstance(given, tuple):
+        return test(given)
+    result: bool | None = False
+    for option in given:
+        answer = matches(option, test)
+        if answer:
+            return True
+        result = None if answer is None else result
+    return result
+
+
+def glob_matches(glob: str, paths: Iterable[str]) -> bool:
+    return any(path == glob or fnmatch.fnmatchcase(path, glob) for path in paths)
+
+
+def _test(graph: Graph, variable: Variable, given: Any) -> bool:
     if isinstance(given, type):
-        return isinstance(variable, given)
+        if flax_filters.is_instance(variable, given):
+            return True
+        if issubclass(given, Variable) or flax_filters.is_variable_type(given):
+            return False  # which saves finding the variable's aliases, and that is slow
+        layers = (layer for path in graph.paths_of(variable) for layer in graph.modules_on(path))
+        return any(flax_filters.is_instance(layer, given) for layer in layers)
     if isinstance(given, str):
-        return any(path == given or fnmatch.fnmatchcase(path, given) for path in paths())
-    return any(given(path, variable) for path in paths())
+        return glob_matches(given, graph.paths_of(variable))
+    return any(ask(given, path, variable) for path in graph.paths_of(variable))
+
+
+def ask(predicate: Callable[[Any, Any], bool], path: str, variable: Variable) -> bool:
+    if flax_filters.is_nnx_filter(predicate):
+        return flax_filters.ask(predicate, path, variable)
+    return bool(predicate(path, variable))
+
+
+def _translated(given: Any) -> Any:
+    """NNX's ways to combine filters as ours, so that they may hold our classes too."""
+    if not flax_filters.is_nnx_filter(given):
+        return given
+    match type(given).__name__:
+        case "Not":
+            return Not(given.predicate)
+        case "Any":
+            return given.predicates
+        case "All":
+            return Not(tuple(map(Not, given.predicates)))
+        case "OfType":
+            return given.type
+    return given
+
+
+def _simple_filters(filters: Iterable[Any]) -> Iterator[Any]:
+    """The classes, globs and predicates that the filters are made of."""
+    for given in map(_translated, filters):
+        if isinstance(given, tuple | Not):
+            yield from _simple_filters(given if isinstance(given, tuple) else [given.filter])
+        else:
+            yield given
+
+
+def warn_of_idle_filters(filters: Sequence[Filter], tests: Iterable[Test]) -> None:
+    """Selecting nothing is fine, but not by a filter that was plainly meant to select something."""
+
+    def selects_any(given: object) -> bool:
+        return any(test(given) for test in tests)
+
+    for given in _simple_filters(filters):
+        if isinstance(given, str):
+            if not selects_any(given) and selects_any(f"{given}.*"):
+                warn(
+                    f"The glob {given!r} selects nothing, since it must match a whole path. "
+                    f"For all that is below it, write '{given}.*'."
+                )
+        elif (reason := flax_filters.why_idle(given)) and not selects_any(given):
+            warn(f"The filter {given!r} selects nothing. {reason}")

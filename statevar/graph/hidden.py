@@ -3,49 +3,130 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import contextvars
 import sys
 import types
 from collections.abc import Container, Iterator
 from typing import Any
 
-from statevar.core.access import warn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 from statevar.core.attributes import attributes
-from statevar.core.variable import Variable
+from statevar.core.user_code import is_users, warn
+from statevar.core.variable import TrainVar, Variable
 from statevar.core.view import VariableView
 from statevar.graph.callables import held_by
 from statevar.graph.module import Module
-from statevar.graph.walk import NODES
+from statevar.graph.walk import NODES, birth, is_container, is_stateful, walk
+
+_is_expected = contextvars.ContextVar("expecting_hidden_state", default=False)
+
+
+@contextlib.contextmanager
+def expecting_hidden_state() -> Iterator[None]:
+    """For a caller that deals with such state itself."""
+    token = _is_expected.set(True)
+    try:
+        yield
+    finally:
+        _is_expected.reset(token)
 
 
 def warn_if_it_hides_state(obj: object, reached: Container[int]) -> None:
     """`obj` is held by a target but has no paths. `reached` has the ids of all that has one."""
-    name, nnx = type(obj).__name__, sys.modules.get("flax.nnx")
-    if isinstance(obj, getattr(nnx, "Module", ())):
+    if isinstance(obj, jax.Array | np.ndarray) or _is_expected.get():
+        return
+    name = type(obj).__name__
+    if isinstance(obj, _class_named("flax.nnx", "Module")):
         warn(f"The Flax layer {name} is not trained or saved. Wrap it with sv.from_nnx.")
         return
-    for member in _inside(obj):
-        is_state = isinstance(member, Variable | Module) and not isinstance(member, VariableView)
-        if is_state and id(member) not in reached:
+    if _has_equinox_weights(obj):
+        warn(
+            f"The arrays of the Equinox layer {name} are not trained or saved. Hold them in a list "
+            "of sv.TrainVars, and put the layer together from their values at each call. If they "
+            "are meant as constants, close over the layer."
+        )
+        return
+    for holder, member in _state_inside(obj, reached):
+        if isinstance(holder, types.FunctionType):
+            warn(
+                f"The function {holder.__qualname__} uses weights that the model has no path to, "
+                f"such as {member._cell}, so they are not trained or saved. Put their layer in an "
+                "attribute too."
+            )
+        else:
             warn(
                 f"A {type(member).__name__} inside a {name} has no path, so it is not trained "
                 "or saved. Hold it in an sv.Module, or in a list, tuple or dict."
             )
-            return
+        return
 
 
-def _inside(root: object) -> Iterator[object]:
-    """What an object plainly holds, or calls."""
+def _class_named(module: str, name: str) -> Any:
+    """For `isinstance`. A library that was never imported has no instances."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def _has_equinox_weights(obj: object) -> bool:
+    """Solvers and their states are Equinox modules too, but only layers can be called."""
+    base = _class_named("equinox", "Module")
+    if not isinstance(obj, base):
+        return False
+    parts = jax.tree.leaves(obj, lambda part: isinstance(part, base) and callable(part))
+    leaves = jax.tree.leaves(list(filter(callable, parts)), is_stateful)
+    return any(isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.inexact) for x in leaves)
+
+
+def _state_inside(root: object, reached: Container[int]) -> Iterator[tuple[object, Any]]:
+    """The state with no path that an object holds or calls, each piece with its holder."""
     pending: list[Any] = [root]
     while pending:
         obj = pending.pop()
-        if isinstance(obj, NODES):
-            yield obj
-        elif isinstance(obj, set | frozenset | collections.deque):
-            yield from obj
-        elif isinstance(obj, types.MappingProxyType) or type(obj).__name__ == "FrozenDict":
-            yield from obj.values()  # other mappings may load their values from a file
-        elif isinstance(obj, type | types.ModuleType | types.FunctionType):
-            continue
+        if isinstance(obj, types.FunctionType):
+            found = _stray_weights(obj, reached)
         else:
-            pending += reversed(held_by(obj))
-            yield from (value for name, value in attributes(obj).items() if name[:1] != "_")
+            found = _plainly_held(obj)
+            pending += [] if isinstance(obj, NODES) else reversed(held_by(obj))
+        for member in found:
+            if _is_state(member) and id(member) not in reached:
+                yield obj, member
+
+
+def _is_state(obj: object) -> bool:
+    return isinstance(obj, Variable | Module) and not isinstance(obj, VariableView)
+
+
+def _plainly_held(obj: Any) -> Iterator[object]:
+    if isinstance(obj, NODES):
+        yield obj
+    elif isinstance(obj, set | frozenset | collections.deque):
+        yield from obj
+    elif isinstance(obj, types.MappingProxyType) or type(obj).__name__ == "FrozenDict":
+        yield from obj.values()  # other mappings may load their values from a file
+    elif not isinstance(obj, type | types.ModuleType):
+        yield from (value for name, value in attributes(obj).items() if name[:1] != "_")
+        if jax.tree_util.is_tree_node(type(obj)):
+            yield from jax.tree.leaves(obj, is_stateful)
+
+
+def _used_by(function: types.FunctionType) -> list[object]:
+    if not is_users(function.__module__):
+        return []
+    # A named function may well use another model that is a global. A lambda stands in for a layer.
+    names = function.__code__.co_names if function.__name__ == "<lambda>" else ()
+    return [*held_by(function), *map(function.__globals__.get, names)]
+
+
+def _stray_weights(function: types.FunctionType, reached: Container[int]) -> Iterator[object]:
+    """Functions often refer to a part of another model, or to the model that they are part of."""
+    for used, _, _ in walk(_used_by(function), is_container):
+        if not _is_state(used) or id(used) in reached:
+            continue
+        below = [visit.node for visit in walk(used)]
+        has_owner = any(ref() is not None for ref, _ in birth(used).owners)
+        is_relative = any(isinstance(node, Module) and id(node) in reached for node in below)
+        if not has_owner and not is_relative:
+            yield from (node for node in below if isinstance(node, TrainVar))

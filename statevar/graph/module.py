@@ -36,6 +36,7 @@ from statevar.core.watch import (
     warn_if_frozen,
 )
 from statevar.errors import StateError, TraceError
+from statevar.graph.assignment import assign_values, variable_places, warn_if_variables_drop_out
 from statevar.graph.copying import deep_copy
 from statevar.graph.logs import MemberSearch, is_plain_container
 from statevar.graph.walk import NODES, birth, is_container, is_stateful, members, walk
@@ -117,9 +118,9 @@ class Module(Watched):
             return object.__setattr__(self, name, value)
         note_read(self, name, Reading.REPLACED)
         old = attribute(self, name)
-        if isinstance(old, Variable) and _is_array_data(value):
-            old.value = value
-        elif may_change(self):
+        if assign_values(old, value):
+            return None
+        if may_change(self):
             _rebind(self, name, old, value)
         elif not _changes_nothing(old, value):
             _allow_for_now(self, name, value)
@@ -136,6 +137,7 @@ class Module(Watched):
             _allow_for_now(self, name, MISSING)
         old = attribute(self, name)
         object.__delattr__(self, name)
+        self._watch_state.variable_places.pop(name, None)
         _note_rebinding(self, name, old, None)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -209,15 +211,19 @@ def adopt_members(module: Module, name: str, value: object) -> None:
     """Tell the variables and modules in the attribute `name` that `module` now holds them."""
     if not isinstance(value, NODES) or name in type(module)._unwalked:
         return
+    places = []
     for visit in walk(value, enters=is_container):
         member, path = visit.node, ".".join(map(str, (name, *visit.keys())))
         if isinstance(member, Variable):
+            places.append(visit.keys())
             if not isinstance(member, VariableView):
                 note_owner(member._cell, module, path)
         elif isinstance(member, Watched):
             is_older = member._watch_state.born <= module._watch_state.born
             if not (isinstance(member, Module) and is_older):  # that is usually a parent
                 note_owner(member._watch_state, module, path)
+    if places and is_plain_container(value):
+        module._watch_state.variable_places[name] = places
 
 
 def _is_log(module: Module, value: object) -> bool:
@@ -290,6 +296,9 @@ def setting_mode() -> Iterator[None]:
 def _rebind(module: Module, name: str, old: object, value: Any) -> None:
     if isinstance(old, Variable) and isinstance(value, Variable) and value is not old:
         _refuse_ambiguous_tie(module, name, value)
+    if value is not old and isinstance(old, NODES) and name not in type(module)._unwalked:
+        warn_if_variables_drop_out(module, name, variable_places(old), value)
+        module._watch_state.variable_places.pop(name, None)
     if value is old and isinstance(value, np.ndarray):
         # After `self.table *= 2`. Our guards and JAX's caches both know arrays by id.
         value = value.view()
@@ -315,12 +324,6 @@ def _note_rebinding(module: Module, name: str, old: object, new: object) -> None
         note_change(module, name)
     if may_change(module):
         warn_if_frozen(module, name)
-
-
-def _is_array_data(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and all(map(_is_array_data, value))
-    return isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex)
 
 
 def _refuse_ambiguous_tie(module: Module, name: str, variable: Variable) -> None:

@@ -17,6 +17,7 @@ from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.core.watch import MEMBERS, Watched, note_read
 from statevar.errors import StateError
+from statevar.graph.assignment import warn_if_items_were_replaced
 from statevar.graph.hidden import warn_if_it_hides_state
 from statevar.graph.module import Module
 from statevar.graph.walk import NODES, contents
@@ -102,6 +103,8 @@ def _label_of_object(key: Any) -> str:
 class _Found(NamedTuple):
     path: str
     node: Target
+    #: The first module on the way here, with its path.
+    outermost: tuple[str, Module] | None = None
 
 
 class Graph:
@@ -126,41 +129,63 @@ class Graph:
         opaque: list[object] = []
         level, depth = [_Found("", target)], 0
         while level:
-            for _, node in level:
+            for _, node, _ in level:
                 self._edges[id(node)], self._depths[id(node)] = children(node, opaque), depth
             found += level
             level, depth = self._next_level(level), depth + 1
         found.sort(key=lambda item: natural_order(item.path))
-        self.modules = {path: node for path, node in found if isinstance(node, Module)}
+        self.modules = {path: node for path, node, _ in found if isinstance(node, Module)}
         self.variables: dict[str, Variable] = {
-            path or ROOT_PATH: node for path, node in found if _is_stored(node)
+            path or ROOT_PATH: node for path, node, _ in found if _is_stored(node)
         }
+        self._outermost = {id(node): outermost for _, node, outermost in found}
         for obj in opaque:
             warn_if_it_hides_state(obj, self._edges)
+        for module in self.modules.values():
+            warn_if_items_were_replaced(module, self._edges[id(module)])
 
     def _next_level(self, parents: list[_Found]) -> list[_Found]:
         """The children not met before, each under the alphabetically first of its paths."""
         level: dict[int, _Found] = {}
-        for parent_path, parent in parents:
+        for parent_path, parent, outermost in parents:
+            if outermost is None and isinstance(parent, Module):
+                outermost = parent_path, parent
             for label, child in self._edges[id(parent)].items():
                 if id(child) in self._edges:
                     continue
                 path, best = join(parent_path, label), level.get(id(child))
                 if best is None or _precedes(path, best.path, child):
-                    level[id(child)] = _Found(path, child)
+                    level[id(child)] = _Found(path, child, outermost)
         return list(level.values())
+
+    def __contains__(self, node: object) -> bool:
+        return id(node) in self._edges
 
     def find(self, path: str) -> Variable | None:
         """The variable that `path` leads to, by any of its paths."""
-        node = self._target
-        if path == ROOT_PATH and _is_stored(node):
-            return node
-        label = None
+        if path == ROOT_PATH and _is_stored(self._target):
+            return self._target
+        nodes = self._nodes_on(path)
+        return nodes[-1] if nodes and _is_stored(nodes[-1]) else None
+
+    def modules_on(self, path: str) -> list[Module]:
+        """The modules that `path` passes through, the target included."""
+        return [node for node in self._nodes_on(path) if isinstance(node, Module)]
+
+    def outermost_module(self, variable: Variable) -> tuple[str, Module] | None:
+        """The first module on the variable's path, with its own path."""
+        return self._outermost[id(variable)]
+
+    def _nodes_on(self, path: str) -> list[Target]:
+        """Empty if `path` leads nowhere."""
+        nodes, label = [self._target], None
         for part in path.split("."):  # a label may itself have dots in it
             label = part if label is None else f"{label}.{part}"
-            if label in self._edges[id(node)]:
-                node, label = self._edges[id(node)][label], None
-        return node if label is None and _is_stored(node) else None
+            edges = self._edges[id(nodes[-1])]
+            if label in edges:
+                nodes.append(edges[label])
+                label = None
+        return nodes if label is None else []
 
     def paths_of(self, variable: Variable) -> list[str]:
         """Every path to `variable` that passes no object twice, shortest first."""

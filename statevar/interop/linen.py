@@ -14,11 +14,10 @@ import jax
 from flax import linen as nn
 from flax.core import meta
 
-from statevar.core import access
 from statevar.core.arraylike import unwrap
 from statevar.core.attributes import MISSING
 from statevar.core.random import RandomState
-from statevar.core.variable import TrainVar, Variable
+from statevar.core.variable import TrainVar, Variable, assign_all
 from statevar.core.watch import changed_in_trace, may_change
 from statevar.engine.arguments import Args, Kwargs
 from statevar.engine.selection import is_variable
@@ -107,7 +106,7 @@ class LinenModule(FlaxWrapper):
             tree = _absorbed(value, old, old, name, writes)
             if tree is not old and not may_change(self):
                 raise changed_in_trace(f"which variables the collection {name!r} has")
-            access.write_all([variable._cell for variable in writes], writes.values())
+            assign_all(writes)
             if tree is not old:
                 super().__setattr__(name, tree)
         elif name not in ("module", "rngs", "training", "_mode") and name in _fields(self.module):
@@ -182,7 +181,7 @@ class LinenModule(FlaxWrapper):
                 grown[name] = tree
         if grown and not may_change(self):
             raise changed_in_trace(f"which variables the collection {next(iter(grown))!r} has")
-        access.write_all([variable._cell for variable in writes], writes.values())
+        assign_all(writes)
         for name, tree in grown.items():
             super().__setattr__(name, tree)
         return result

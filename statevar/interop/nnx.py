@@ -10,16 +10,18 @@ from typing import Any
 import jax
 from flax import nnx
 
+from statevar.core import access
 from statevar.core.arraylike import unwrap
 from statevar.core.attributes import attributes, set_attributes
 from statevar.core.convert import Placeholder
 from statevar.core.settings_key import identity_key
 from statevar.core.variable import Variable
-from statevar.engine.selection import is_variable
 from statevar.errors import StateError
 from statevar.graph.filters import variables
+from statevar.graph.hidden import expecting_hidden_state
 from statevar.graph.module import Module
 from statevar.graph.paths import Graph, join
+from statevar.graph.structure import map_in_order
 from statevar.interop.nnx_mirror import Bridge, Mirror, StandIn
 from statevar.interop.nnx_variables import exported, raw_value
 from statevar.pickles import pickled_as, public
@@ -106,7 +108,7 @@ class Exported(StandIn):
         keys.append(".".join(parts))
         if keys[0] == "deterministic" or keys[-1] in ("deterministic", "use_running_average"):
             raise StateError(f"Cannot export {path!r}: NNX's eval() would overwrite it. Rename it.")
-        setattr(holder, keys[-1], exported(variable))
+        setattr(holder, keys[-1], exported(variable, access.read(variable._cell)))
         return tuple(keys)
 
     def _holder(self, keys: tuple[str, ...]) -> Any:
@@ -134,6 +136,8 @@ class Exported(StandIn):
         module = _with_values(self._template, [raw_value(source) for source in self._state()])
         return module if self.deterministic is None else module.train(not self.deterministic)
 
+    # A closure still refers to the original's variables, and touching those is an error anyway.
+    @expecting_hidden_state()
     def _run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         module = self._as_module()
         held: list[object] = []
@@ -142,7 +146,7 @@ class Exported(StandIn):
         with found:
             before = found.list_data()
             result = getattr(module, name)(*args, **kwargs)
-            result = jax.tree.map(unwrap, result, is_leaf=is_variable)
+            result = map_in_order(unwrap, result, (Variable,))
             after = found.list_data()
         now = _settings(module, held)
         for path in settings | now:
@@ -159,6 +163,20 @@ class Exported(StandIn):
                 else:
                     setattr(holder, keys[-1], new)
         return result
+
+    def set_view(
+        self, deterministic: bool | None = None, use_running_average: bool | None = None
+    ) -> None:
+        """What `nnx.view` calls. A module has one mode, which stands for both of NNX's flags."""
+        flags = {deterministic, use_running_average} - {None}
+        if len(flags) > 1:
+            raise StateError(
+                "nnx.view was given different values for deterministic and use_running_average, "
+                "but an sv.Module has one mode. Call train() and eval() on its parts before "
+                "sv.to_nnx, or leave it out of the view with only=."
+            )
+        if flags:
+            (self.deterministic,) = flags
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._run("__call__", *args, **kwargs)

@@ -23,13 +23,14 @@ from statevar.core import access
 from statevar.core.attributes import MISSING, attributes
 from statevar.core.dtypes import plain_numbers
 from statevar.core.settings_key import is_same_setting
-from statevar.core.variable import Variable
+from statevar.core.variable import Variable, assign_all
 from statevar.core.view import VariableView
 from statevar.core.watch import changed_in_trace
 from statevar.errors import StateError
 from statevar.graph.callables import Function
 from statevar.graph.module import Module, attribute, fill_module, may_set, setting_mode
 from statevar.graph.paths import Graph, join
+from statevar.graph.structure import map_in_order
 from statevar.graph.walk import contents
 from statevar.interop import flax_base
 from statevar.interop.flax_base import FlaxWrapper
@@ -50,6 +51,7 @@ _SPECIAL_METHODS = "call contains delitem getitem iter len reversed setitem"
 _FORWARDED = {f"__{name}__" for name in _SPECIAL_METHODS.split()}
 _OBSERVED_AS = "_statevar_layer"
 _BOOKKEEPING = frozenset({*vars(nnx.Module()), _OBSERVED_AS})
+_NODES = (nnx.Pytree, nnx.Variable)
 _STATE = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream)
 
 
@@ -207,6 +209,8 @@ class _Lent(NamedTuple):
     variable: Variable
     node: Any
     value: jax.Array
+    #: The same as `value`, unless the variable's class computes that from what it stores.
+    stored: jax.Array
     description: object
 
 
@@ -247,7 +251,7 @@ class Bridge:
             if isinstance(value, nnx.State) or not holds_any(value, _STATE):
                 return value
             if jax.tree_util.is_tree_node(type(value)):
-                return jax.tree.map(self.result, value, is_leaf=_is_node)
+                return map_in_order(self.result, value, _NODES)
         return self.to_statevar(value, f"the result of {type(self._caller).__name__}'s method")
 
     def to_nnx(self, value: Any) -> Any:
@@ -263,10 +267,11 @@ class Bridge:
             return self._nodes[id(value)]
         if isinstance(value, Mirror):
             return self._make_node(value)
-        node = self._nodes[id(value)] = exported(value)
+        node = self._nodes[id(value)] = exported(value, value.value)
         if isinstance(node, nnx.Variable):  # equal arrays may be one object without being tied
             self._ours[id(node)] = node, value
-        self._variables.append(_Lent(value, node, raw_value(node), description(node)))
+        stored = access.read(value._cell)
+        self._variables.append(_Lent(value, node, raw_value(node), stored, description(node)))
         return node
 
     def _make_node(self, mirror: Mirror) -> Any:
@@ -291,13 +296,13 @@ class Bridge:
     def copy_back(self, result: Any) -> None:
         """Give the mirrors what Flax changed in the NNX objects, and nothing else."""
         self._in_use = _reachable([result, *(node for _, node, _ in self._layers)])
-        for variable, node, value, described in self._variables:
+        for variable, node, value, stored, described in self._variables:
             if description(node) != described:
                 raise StateError(
                     f"A Flax method changed the metadata of {variable._cell}, which cannot be "
                     "carried over. Set it before calling sv.from_nnx."
                 )
-            if _has_changed(variable, value):
+            if _has_changed(variable, stored):
                 raise StateError(
                     f"{variable._cell} was changed by an sv.Module or a callback while "
                     f"{type(self._caller).__name__}, whose Flax layers hold it too, was running. "
@@ -312,7 +317,7 @@ class Bridge:
         for mirror, name, new in changes:
             if not may_set(mirror, name, new):
                 raise changed_in_trace(f"{type(mirror).__name__}.{name}")
-        access.write_all([variable._cell for variable in self._writes], self._writes.values())
+        assign_all(self._writes)
         for mirror, name, new in changes:
             if isinstance(attribute(mirror, name), Variable) or new is MISSING:
                 delattr(mirror, name)
@@ -424,7 +429,7 @@ def _observed_class(cls: Any) -> Any:
 
 
 def _has_changed(variable: Variable, before: jax.Array) -> bool:
-    if isinstance(variable, VariableView) or (now := variable.value) is before:
+    if isinstance(variable, VariableView) or (now := access.read(variable._cell)) is before:
         return False
     if isinstance(now, _jax.Tracer) or isinstance(before, _jax.Tracer):
         return True
@@ -434,7 +439,7 @@ def _has_changed(variable: Variable, before: jax.Array) -> bool:
 
 
 def _is_node(value: object) -> bool:
-    return isinstance(value, nnx.Pytree | nnx.Variable)
+    return isinstance(value, _NODES)
 
 
 def _fields(node: object) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from statevar.core.dtypes import is_key
 from statevar.core.random import RandomState
 from statevar.core.variable import TrainVar, Variable
 from statevar.errors import StateError
+from statevar.graph.flax_filters import nnx_type
 
 _NAMES = "out_sharding"
 
@@ -68,23 +69,17 @@ def imported(source: Any, path: str) -> Variable:
     return variable
 
 
-def exported(variable: Variable) -> Any:
-    """An NNX variable with the current value. It belongs to the current trace."""
-    kind = getattr(variable, "nnx_type", _default_type(variable))
+def exported(variable: Variable, value: jax.Array) -> Any:
+    """An NNX variable of the same kind, around `value`. It belongs to the current trace."""
+    kind = nnx_type(variable)
     if kind is None:
-        return variable.value
+        return value
     metadata = {"hijax": False, "ref": False, "eager_sharding": False}
     metadata |= getattr(variable, "_nnx_metadata", {"tag": "default"} if kind is nnx.RngKey else {})
     if variable.axis_names is not None:
         metadata[_NAMES] = variable.axis_names  # type: ignore[assignment]
     # The constructor would run the creation hooks and place the value again.
-    return kind.from_metadata(variable.value, metadata)
-
-
-def _default_type(variable: Variable) -> Any:
-    if isinstance(variable, RandomState):
-        return nnx.RngKey
-    return nnx.Param if isinstance(variable, TrainVar) else nnx.Variable
+    return kind.from_metadata(value, metadata)
 
 
 def raw_value(source: Any) -> Any:

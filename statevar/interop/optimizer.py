@@ -17,15 +17,18 @@ from statevar.core import access
 from statevar.core.arraylike import unwrap
 from statevar.core.containers import VarDict
 from statevar.core.convert import checked, placed
+from statevar.core.user_code import warn
 from statevar.core.variable import TrainVar, Variable, is_abstract
 from statevar.core.view import VariableView
 from statevar.engine.selection import differentiated_leaves, gradient_structure, paired_leaves
 from statevar.errors import StateError
 from statevar.graph.callables import Function
+from statevar.graph.dropped import dropped_members
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
 from statevar.graph.paths import Target
 from statevar.graph.trees import PyTree
+from statevar.interop.optimizer_settings import OptimizerSettings
 from statevar.pickles import public
 
 #: The trained variables by path.
@@ -96,15 +99,18 @@ class Optimizer(Module):
         self.step = _state_variable(jnp.zeros((), jnp.int32), None, params)
         rebuild(self)
 
-    def update(self, grads: PyTree, **extra: Any) -> None:
+    def update(self, grads: PyTree, *, conjugate: bool | None = None, **extra: Any) -> None:
         """Take one step, all or nothing.
 
         Args:
             grads: What `sv.grad(..., wrt=target)` gives.
+            conjugate: Whether to conjugate complex gradients. JAX's gradient of a real loss must be
+                conjugated to go downhill. Say False if you have done that yourself.
             **extra: Passed on to the transformation, such as `value=loss`.
         """
         params, slots = self._current_params(), self._slots()
         grads, values = self._gradients_by_path(grads, params), _values(params)
+        grads = _conjugated(grads, conjugate)
         state = self._tree.unflatten([slot.value for slot in slots])
         updates, state = self._transformation().update(grads, state, values, **extra)
         values = optax.apply_updates(values, updates)
@@ -120,6 +126,10 @@ class Optimizer(Module):
                 f"The optimizer's target has had TrainVars added, removed or replaced ({changed}). "
                 "Make a new optimizer, or assign to the old variables' .value instead."
             )
+        for is_replaced, message in dropped_members(self.target):
+            if is_replaced:
+                raise StateError(message)
+            warn(message)
         return params
 
     def _gradients_by_path(self, grads: PyTree, params: Params) -> dict[str, jax.Array]:
@@ -164,7 +174,7 @@ class Optimizer(Module):
                 cell.followers = (*living, weakref.ref(slot))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state | {"settings": OptimizerSettings(state["settings"])})
         self._follow_params()
 
     def __repr__(self) -> str:
@@ -177,6 +187,7 @@ def rebuild(optimizer: Optimizer) -> None:
     """Make the derived attributes from `target`, `factory`, `settings` and `state`."""
     params = _find_params(optimizer.target)
     leaves, optimizer._tree = jax.tree.flatten_with_path(optimizer._state_types(params))
+    optimizer.settings = OptimizerSettings(optimizer.settings)
     optimizer._params = tuple(params.items())
     optimizer._places = tuple((_state_keys(path), _owner(path, params)) for path, _ in leaves)
     optimizer._follow_params()
@@ -203,8 +214,19 @@ def _find_params(target: Target) -> Params:
     return params
 
 
+def _conjugated(grads: dict[str, jax.Array], conjugate: bool | None) -> dict[str, jax.Array]:
+    complex_paths = [path for path, grad in grads.items() if jnp.iscomplexobj(grad)]
+    if complex_paths and conjugate is None:
+        warn(
+            f"The gradient of {complex_paths[0]!r} is complex. A step along it, as sv.grad gives "
+            "it, moves the imaginary part uphill. Call update(grads, conjugate=True), or pass "
+            "conjugate=False if the gradients are conjugated already."
+        )
+    return grads | {path: grads[path].conj() for path in complex_paths} if conjugate else grads
+
+
 def _values(params: Params) -> dict[str, jax.Array]:
-    return {path: param.value for path, param in params.items()}
+    return {path: access.read(param._cell) for path, param in params.items()}
 
 
 def _state_keys(path: Sequence[object]) -> tuple[Hashable, ...]:

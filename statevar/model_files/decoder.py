@@ -15,12 +15,19 @@ from typing import Any
 
 import numpy as np
 
+from statevar.core import access
 from statevar.core.attributes import class_attribute, slot_names
 from statevar.core.cell import Layout
 from statevar.core.containers import VarDict, VarList
 from statevar.core.settings_key import is_bound_method
 from statevar.core.stack import VariableStack
-from statevar.core.variable import Variable, completed_names, normalized_axis
+from statevar.core.variable import (
+    Variable,
+    completed_names,
+    normalized_axis,
+    presents_another_value,
+    stored_form,
+)
 from statevar.core.view import VariableView, frozen_entry
 from statevar.graph.callables import HasRecipe
 from statevar.graph.module import Module, adopt_members
@@ -219,6 +226,9 @@ class Decoder:
         if cls._is_stream and not node["$dtype"].startswith("key<"):
             raise ValueError(f"a {cls.__name__} holds typed keys, not {node['$dtype']}")
         variable = cls._from_parts(value, Layout(axis, names), ready)
+        has_value = "$value" in node or "$stored" in node
+        if has_value and presents_another_value(variable) and not node.get("$raw"):
+            self._finishing.append((node, functools.partial(_assign, variable, value)))
         return (yield from self._fill(node, variable, self._attributes))
 
     def _view(self, node: Node) -> Task:
@@ -436,3 +446,7 @@ def _adopt_members(module: Module, node: Node, found: dict[str, Any]) -> None:
         is_shared = type(child) is dict and "$ref" in child
         if not is_shared or not isinstance(found[name], list | tuple | dict):
             adopt_members(module, name, found[name])
+
+
+def _assign(variable: Variable, value: Any) -> None:
+    access.write(variable._cell, stored_form(variable, value))

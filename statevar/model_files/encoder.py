@@ -17,7 +17,7 @@ import numpy as np
 from statevar.core.attributes import attributes, class_attribute
 from statevar.core.settings_key import is_bound_method
 from statevar.core.stack import VariableStack
-from statevar.core.variable import Variable, is_abstract
+from statevar.core.variable import Variable, is_abstract, presents_another_value
 from statevar.core.view import VariableView
 from statevar.errors import CheckpointError, ShapeError, StateError
 from statevar.graph.callables import HasRecipe
@@ -27,6 +27,7 @@ from statevar.graph.trees import DICTS
 from statevar.graph.walk import is_stateful
 from statevar.interop.flax_base import FlaxWrapper
 from statevar.interop.optimizer import DERIVED_ATTRIBUTES, Optimizer
+from statevar.interop.optimizer_settings import OptimizerSettings
 from statevar.model_files import builtin_codecs
 from statevar.model_files.arrays import dtype_name
 from statevar.model_files.codecs import Codec
@@ -270,6 +271,7 @@ class Encoder:
         metadata = {
             "$batch_axis": variable.batch_axis,
             "$axis_names": None if names is None else list(names),
+            "$raw": presents_another_value(variable) or None,
         }
         node = self._array({"$variable": name}, variable)
         node |= {key: value for key, value in metadata.items() if value is not None}
@@ -294,7 +296,7 @@ class Encoder:
             return self._named({"$namedtuple": self._class_name(kind)}, fields, ordered=False)
         if base is not list and base not in DICTS:
             return self._object(obj)
-        node: Node = {} if kind is dict else {"$type": self._class_name(kind)}
+        node: Node = {} if kind in (dict, OptimizerSettings) else {"$type": self._class_name(kind)}
         if base is list:
             node["$list"] = self._list(list.__iter__(obj))
         else:

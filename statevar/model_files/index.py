@@ -41,7 +41,7 @@ _FORMS = dict.fromkeys(VALUE_DECODERS, ("", "")) | {
     "$stack": ("", ""),
     "$transform": ("$of", "*"),
     "$tuple": ("", ""),
-    "$variable": ("$shape $dtype", "$value $stored $batch_axis $axis_names $ready_to_trace *"),
+    "$variable": ("$shape $dtype", "$value $stored $batch_axis $axis_names $ready_to_trace $raw *"),
     "$view": ("$origin $index", "$made_for *"),
 }
 #: The keys that name a class or function.

@@ -22,7 +22,7 @@ from statevar.checkpoints.stores.locations import (
     locate,
     surviving,
 )
-from statevar.core import access
+from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.model_files import text as text_format
 from statevar.model_files.codecs import Codec, codecs_in_order
@@ -119,7 +119,7 @@ def save_model(
             "would not load. Keep long lists of numbers in arrays."
         )
     for name in encoder.superseded:
-        access.warn(
+        warn(
             f"The model holds a class named {name}, but that name now means another class, which "
             "is the one that loading will build. If that is not meant, give it a name of its own."
         )
@@ -170,7 +170,7 @@ def load_model(path: PathLike, *, allow: Any = (), codecs: Iterable[Codec] = ())
         if file.stat().st_ino != before.st_ino:  # the values may be those of a newer save
             raise CheckpointError(f"{given} was replaced while it was being read. Try again.")
     if reader.zeroed:
-        access.warn(
+        warn(
             f"{given} was saved with weights=False, so its variables hold zeros. "
             "Assign them, or fill them with sv.restore."
         )

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +13,11 @@ from statevar.checkpoints.formats.regions import aligned_array, raw_bytes
 from statevar.checkpoints.save_restore import load_arrays, save
 from statevar.checkpoints.snapshot import Snapshot
 from statevar.checkpoints.writer import Save
+from statevar.core import access
 from statevar.core.dtypes import plain_numbers
 from statevar.core.variable import Variable, is_abstract
 from statevar.errors import CheckpointError
+from statevar.graph.hidden import expecting_hidden_state
 from statevar.graph.paths import Graph
 from statevar.graph.walk import NODES
 from statevar.interop.optimizer import Optimizer, state_fits
@@ -39,20 +38,12 @@ _MOST_SETTING_VALUES = 64
 _MOST_AXES = 32
 
 
-@contextlib.contextmanager
-def _hidden_variables_are_stored() -> Iterator[None]:
-    """A walk warns that variables in plain objects are not saved, but a model file has them."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".* has no path, so", UserWarning)
-        yield
-
-
 def place_values(
     model: Any, arrays: list[tuple[Node, str, Any]], *, combine: bool, weights: bool
 ) -> dict[str, Any]:
     """Give each node its `$value` or `$stored`. Returns what the `ARRAYS` checkpoint must hold."""
     has_paths = isinstance(model, NODES) and not combine
-    with _hidden_variables_are_stored():
+    with expecting_hidden_state():  # a model file has the variables in plain objects too
         paths = {id(v): path for path, v in Graph(model).variables.items()} if has_paths else {}
     inline: list[tuple[Node, Any]] = []
     others: dict[str, Any] = {}
@@ -76,7 +67,7 @@ def place_values(
             f"{MOST_INLINE_VALUES:,} as text. Leave it out to write a folder."
         )
     for node, obj in inline:
-        array = obj.value if isinstance(obj, Variable) else obj
+        array = access.read(obj._cell) if isinstance(obj, Variable) else obj
         node["$value"] = array_text.to_text(np.asarray(plain_numbers(array)))
     return others
 
@@ -91,13 +82,13 @@ def require_values(arrays: list[tuple[Node, str, Any]]) -> None:
 
 
 def optimizer_fits(optimizer: Optimizer) -> bool:
-    with _hidden_variables_are_stored():
+    with expecting_hidden_state():
         return state_fits(optimizer)
 
 
 def write_values(folder: Path, model: Any, has_weights: bool, others: dict[str, Any]) -> None:
     if has_weights:
-        with _hidden_variables_are_stored():
+        with expecting_hidden_state():
             snapshot = Snapshot(model, is_whole_model=True)
         Save(folder / WEIGHTS, snapshot).run(show_progress=True)
     if others:
@@ -107,7 +98,7 @@ def write_values(folder: Path, model: Any, has_weights: bool, others: dict[str, 
 def _as_variable(obj: Any) -> Variable:
     """NumPy arrays go as bytes, since JAX lacks some of their dtypes and narrows others."""
     if isinstance(obj, Variable):
-        return Variable(obj.value)
+        return Variable(access.read(obj._cell))
     return Variable(raw_bytes(obj) if isinstance(obj, np.ndarray) else obj)
 
 

@@ -21,7 +21,15 @@ from statevar.core.dtypes import KEY_IMPLS, is_key, key_type
 from statevar.core.random import RandomState
 from statevar.core.variable import Parameter, TrainVar, Variable, is_abstract
 from statevar.errors import StateError, TraceError
-from statevar.graph.filters import Filter, check_filters, matches, select
+from statevar.graph.filters import (
+    Filter,
+    ask,
+    check_filters,
+    glob_matches,
+    matches,
+    select,
+    warn_of_idle_filters,
+)
 from statevar.graph.paths import Graph, natural_order
 from statevar.pickles import pickled_as, public
 from statevar.reports.measures import MEASURES, measure
@@ -174,29 +182,32 @@ def _on_host(variable: Variable) -> np.ndarray:
 
 
 def _stored(source: Source, filters: Sequence[Filter]) -> Iterator[_Item]:
+    tests = {path: functools.partial(_test, entry) for path, entry in source.entries.items()}
     for path in sorted(source.entries, key=natural_order):
         entry = source.entries[path]
-        if all(_entry_matches(given, entry) for given in filters):
+        if all(matches(given, tests[path]) for given in filters):
             has_numbers = entry.is_numeric and not entry.is_key
             read = functools.partial(source.read, path) if has_numbers else None
             yield _Item(describe_entry(entry), read)
+    warn_of_idle_filters(filters, tests.values())
 
 
-def _entry_matches(given: Filter, entry: Entry) -> bool:
-    if isinstance(given, tuple):
-        return any(_entry_matches(option, entry) for option in given)
-    if isinstance(given, type):
-        if not entry.kinds and given is not Variable:
-            raise StateError(
-                f"This file does not say whether '{entry.path}' is a {given.__name__}, since "
-                "statevar did not write it. Filter by a glob on the path instead."
-            )
-        return given is Variable or given.__name__ in entry.kinds
+def _test(entry: Entry, given: Any) -> bool:
+    paths = entry.path, *entry.aliases
     if isinstance(given, str):
-        return matches(given, None, lambda: (entry.path, *entry.aliases))
-    return entry.is_numeric and matches(
-        given, _stand_in(entry), lambda: (entry.path, *entry.aliases)
-    )
+        return glob_matches(given, paths)
+    if not isinstance(given, type):
+        return entry.is_numeric and any(ask(given, path, _stand_in(entry)) for path in paths)
+    answer = entry.is_of_class(given)
+    if answer is None:
+        reason = (
+            "it records only variables' classes" if entry.kinds else "statevar did not write it"
+        )
+        raise StateError(
+            f"This file does not say whether '{entry.path}' is a {given.__name__}, since "
+            f"{reason}. Filter by a glob on the path instead."
+        )
+    return answer
 
 
 def _stand_in(entry: Entry) -> Variable:

@@ -12,7 +12,7 @@ import jax
 
 from statevar import _jax
 from statevar.core.cell import Cell
-from statevar.core.frames import binding_of
+from statevar.core.frames import binding_of, note_in_place
 from statevar.engine.arguments import ById, Split
 from statevar.engine.capture import StagingFrame, commit, named, read_all, stage
 from statevar.engine.changes import ModeChange, change_modes
@@ -20,6 +20,7 @@ from statevar.engine.watching.guards import Guards, Reason, accepting_own_change
 from statevar.engine.watching.running import listing_code
 from statevar.graph.callables import Function, Recipe, function_name, is_method
 from statevar.graph.walk import STATEFUL, birth
+from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.jit_options import JitOptions, argument_shardings, as_placed
 from statevar.runtime.program import Program
 
@@ -59,13 +60,14 @@ class CachedTrace:
             _jax.renew_caches()  # code that JAX has cached must run again, to be listed
             arguments = list(map(as_placed, split.arrays, in_shardings))
             self._staged, outer = stage(call, arguments, frame)
+        self._in_place = frame.in_place
         given = _objects_given(recipe.fn, split)
         me = weakref.ref(self)  # the callbacks must not keep this trace alive in a cycle
         self._references = _keep_alive_or_watch(held, lambda _: evict(me(), None))
         held += outer
 
         blueprint = self._staged.blueprint
-        self.build: Function = blueprint.build if blueprint.steps else blueprint.tree.unflatten
+        self.build: Function = blueprint.build if blueprint.steps else blueprint.unflatten
         self.returns_none = blueprint.tree == jax.tree.structure(None)
         if self._staged.mode_changes:
             self.build = functools.partial(_with_modes, self._staged.mode_changes, self.build)
@@ -104,9 +106,14 @@ class CachedTrace:
         written = set(staged.writes)
         for cell in staged.touched:  # they join open stacks, and misuse is refused before running
             binding_of(cell, cell in written)
-        results = self._traceable(*staged.closure_given(read_all(staged.reads)), *arrays)
+        for cell, site in self._in_place.items():
+            note_in_place(cell, site)
+        inputs = *staged.closure_given(read_all(staged.reads)), *arrays
         if not _jax.is_staging() and self._fingerprint.has_callbacks:
-            jax.effects_barrier()
+            with watching_callbacks(staged.reads, staged.writes):
+                results = jax.block_until_ready(self._traceable(*inputs))
+        else:
+            results = self._traceable(*inputs)
         writes, outputs = staged.separate(results)
         commit(writes)
         return outputs

@@ -20,6 +20,7 @@ from statevar.core.convert import Placeholder
 from statevar.core.dtypes import key_data_shape, plain_numbers
 from statevar.engine.capture import Staged, commit
 from statevar.runtime.buffers import KeyData, Owned, plain_array
+from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.connections import Address, connect
 from statevar.runtime.executable import Signature, retrace_allowed, shared_executable
 from statevar.runtime.jit_options import JitOptions
@@ -41,6 +42,7 @@ class Program:
         options: JitOptions,
     ) -> None:
         self._has_callbacks = fingerprint.has_callbacks
+        self._reads, self._writes = staged.reads, staged.writes
         connections = connect(staged, may_tune=not self._has_callbacks)
         self._connections = connections
         self._read = [connection for connection in connections if connection.port.inputs]
@@ -147,8 +149,8 @@ class Program:
     def _run_with_callbacks(self, arguments: Sequence[object]) -> list[jax.Array]:
         """Callbacks may read variables, so no lock is held and nothing is stored until the end."""
         inputs = [plain_numbers(plain_array(cell)) for _, (cell,), _ in self._read]
-        results = jax.block_until_ready(self.executable(*self._constants, *inputs, *arguments))
-        jax.effects_barrier()
+        with watching_callbacks(self._reads, self._writes):
+            results = jax.block_until_ready(self.executable(*self._constants, *inputs, *arguments))
         writes = {}
         for (port, (cell,), _), array in zip(self._written, results, strict=False):
             is_key = port.form is Form.KEY_DATA

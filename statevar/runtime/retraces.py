@@ -7,7 +7,7 @@ import logging
 from collections.abc import Hashable
 
 from statevar import _jax
-from statevar.core.access import warn
+from statevar.core.user_code import warn
 from statevar.engine.watching.guards import Reason
 from statevar.errors import RetraceWarning
 

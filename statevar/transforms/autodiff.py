@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Cell
 from statevar.core.frames import RuleBarrier
+from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.engine.arguments import Args, Kwargs, as_tuple
 from statevar.engine.blueprint import take_apart
@@ -20,9 +21,12 @@ from statevar.engine.selection import Selection, differentiated_leaves, is_varia
 from statevar.errors import StateError
 from statevar.graph import trees
 from statevar.graph.callables import Function, Recipe
+from statevar.graph.dropped import dropped_members
+from statevar.graph.logs import is_plain_container
 from statevar.graph.paths import Target
+from statevar.graph.structure import flatten, map_in_order
 from statevar.graph.trees import PyTree
-from statevar.graph.walk import is_stateful
+from statevar.graph.walk import is_stateful, walk
 from statevar.pickles import public
 from statevar.transforms.wrapper import Transformed, api_boundary, keeps_parameters
 
@@ -38,7 +42,21 @@ _Pure = Callable[[Sequence[jax.Array]], tuple[PyTree, _Carried]]
 
 
 def _values(tree: PyTree) -> PyTree:
-    return jax.tree.map(unwrap, tree, is_leaf=is_variable)
+    return map_in_order(unwrap, tree, (Variable,))
+
+
+class _GradientFrame(TraceFrame):
+    def __init__(self, differentiated: set[Cell]) -> None:
+        super().__init__()
+        self._differentiated = differentiated
+
+    def observe_in_place(self, cell: Cell, site: str) -> None:
+        if cell in self._differentiated:
+            warn(
+                f"The in-place operator at {site} overwrites {cell}, which is being "
+                "differentiated. For a new array, write `x = x + ...`. To change the weight on "
+                "purpose, assign its .value."
+            )
 
 
 class _Run:
@@ -47,9 +65,8 @@ class _Run:
     def __init__(self, fn: Callable[[PyTree], Any], tree: PyTree, has_aux: bool) -> None:
         self._fn, self.has_aux = fn, has_aux
         self.selection = Selection(tree)
-        self._frame = TraceFrame()
+        self._frame = _GradientFrame(self.selection.cells())
         self._written: list[Cell] = []
-        self._aux_tree: Any = None
 
     def _pure(self, primals: Sequence[jax.Array]) -> tuple[PyTree, _Carried]:
         with self._frame as frame:
@@ -60,8 +77,9 @@ class _Run:
                 )
             output, aux = result if self.has_aux else (result, None)
             output = _values(output)
+            _, self.output_structure = flatten(output, ())
             # Only tracers need to pass through JAX; as in `jax.grad`, aux may hold anything else.
-            leaves, self._aux_tree = jax.tree.flatten(aux, is_leaf=is_stateful)
+            leaves, self._aux_structure = flatten(aux)
             self._aux_leaves = [None if _is_traced(leaf) else leaf for leaf in leaves]
             traced = [leaf if _is_traced(leaf) else None for leaf in leaves]
             arrays, self._blueprint, self._outer = take_apart(traced, frame.opened)
@@ -74,12 +92,16 @@ class _Run:
         with RuleBarrier():
             return differentiate(self._pure, self.selection.primals)
 
+    def in_order(self, output: PyTree) -> PyTree:
+        """What JAX gave back for the function's output, with its dicts in their order again."""
+        return self.output_structure.unflatten(jax.tree.leaves(output))
+
     def finish(self, carried: _Carried) -> PyTree:
         """Commit the writes, and give the function's aux."""
         values, arrays = carried
         commit(dict(zip(self._written, values, strict=True)))
         pairs = zip(self._aux_leaves, self._blueprint.build(arrays), strict=True)
-        return self._aux_tree.unflatten([new if old is None else old for old, new in pairs])
+        return self._aux_structure.unflatten([new if old is None else old for old, new in pairs])
 
 
 def _is_traced(leaf: object) -> bool:
@@ -103,6 +125,7 @@ class _Call(_Run):
         positions = _positions(self._argnums, len(args))
         if self._has_wrt:
             _check_target(wrt)
+        _warn_of_shared_arguments(args, kwargs, positions)
 
         def call(tree: PyTree) -> object:
             _, differentiated = tree
@@ -148,11 +171,29 @@ def _check_target(wrt: Target) -> None:
                 f"wrt takes variables, modules and containers of them, not {type(leaf).__name__}."
                 " Pass the variable itself, not its .value; for arguments use argnums."
             )
+    for dropped in dropped_members(wrt):
+        warn(dropped.message)
     if not leaves:
         raise StateError(
             "wrt has nothing to differentiate. A module gives only its TrainVars; "
             "for others pass sv.variables(module, filter)."
         )
+
+
+def _warn_of_shared_arguments(args: Args, kwargs: Kwargs, positions: Sequence[int]) -> None:
+    """JAX would treat the two as copies, but variables are passed by reference."""
+    chosen = {
+        id(x) for x in jax.tree.leaves([args[i] for i in positions], is_stateful) if is_stateful(x)
+    }
+    fixed = [arg for i, arg in enumerate(args) if i not in positions] + list(kwargs.values())
+    for visit in walk(fixed, is_plain_container) if chosen else ():
+        if id(visit.node) in chosen:
+            warn(
+                f"The same {type(visit.node).__name__} is given as a differentiated argument and "
+                "as a fixed one, so the gradient flows through both. To hold one fixed, pass a "
+                "copy.deepcopy of it. To have it flow through both, name it in wrt=."
+            )
+            return
 
 
 def _differentiated(call: _Call) -> tuple[jax.Array, PyTree, _Carried]:
@@ -186,14 +227,11 @@ def _gradient_of_sum(call: _Call) -> PyTree:
 
 def _jacobian(of_jax: Function, order: int, call: _Call) -> PyTree:
     """JAX gives a list of the primals' blocks for each output, nested `order` times."""
-    output_trees: list[Any] = []
 
     def differentiate(pure: _Pure, primals: list[jax.Array]) -> tuple[list[PyTree], _Carried]:
         def with_flat_output(primals: list[jax.Array]) -> tuple[list[jax.Array], _Carried]:
             output, carried = pure(primals)
-            leaves, tree = jax.tree.flatten(output)
-            output_trees.append(tree)
-            return leaves, carried
+            return jax.tree.leaves(output), carried
 
         return of_jax(with_flat_output, **call.jax_options)(primals)
 
@@ -203,7 +241,7 @@ def _jacobian(of_jax: Function, order: int, call: _Call) -> PyTree:
         return call.structured([structured(block, depth - 1) for block in blocks])
 
     rows, carried = call.apply(differentiate)
-    jacobian = output_trees[0].unflatten([structured(row, order) for row in rows])
+    jacobian = call.output_structure.unflatten([structured(row, order) for row in rows])
     return call.answer(jacobian, carried)
 
 
@@ -372,7 +410,7 @@ def jvp(
     run = _Run(lambda args: fun(*args), tuple(primals), has_aux)
     flat = run.selection.flattened(tuple(tangents), "tangents")
     output, tangent, carried = run.apply(lambda f, p: jax.jvp(f, (p,), (flat,), has_aux=True))
-    aux = run.finish(carried)
+    output, tangent, aux = run.in_order(output), run.in_order(tangent), run.finish(carried)
     return (output, tangent, aux) if has_aux else (output, tangent)
 
 
@@ -389,7 +427,7 @@ def vjp(fun: Function, *primals: PyTree, has_aux: bool = False) -> tuple[PyTree,
     """
     run = _Run(lambda args: fun(*args), primals, has_aux)
     output, pull, carried = run.apply(lambda f, p: jax.vjp(f, p, has_aux=True))
-    aux = run.finish(carried)
+    output, aux = run.in_order(output), run.finish(carried)
     # The pullback keeps no variable alive: it has the structure with a number for each result.
     places = run.selection.structured(range(len(run.selection.primals)))
 

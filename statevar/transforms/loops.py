@@ -27,6 +27,7 @@ from statevar.engine.lanes import (
     refuse_loose_arrays,
     splittable_cells,
     values_of_outer,
+    warn_of_unstacked_modules,
 )
 from statevar.errors import ShapeError
 from statevar.graph.callables import Function, function_name
@@ -151,7 +152,7 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
         return carry.arrays_of(new), values_of_outer(y, since)
 
     step.__name__ = function_name(f)
-    staged, _outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
+    staged, outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
     refuse_loose_arrays(staged.blueprint.loose.values())
     read_first = [change for change in staged.mode_changes if change.was_read]
     refuse_mode_changes(read_first, "a loop that reads it first, so that its steps would differ")
@@ -161,6 +162,7 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
     carried = [cell for cell in staged.writes if not is_sliced(cell)]
     read_by_row = list(filter(is_sliced, staged.reads))
     written_by_row = list(filter(is_sliced, staged.writes))
+    warn_of_unstacked_modules(outer, carried)
     values = read_all(staged.reads)
 
     def body(old: tuple[Arrays, Arrays], x: tuple[Arrays, Arrays]) -> PyTree:
@@ -184,7 +186,7 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
     commit(dict(zip((*carried, *written_by_row), (*state, *stacked), strict=True)))
     change_modes(staged.mode_changes if length else [])
     _, ys = staged.blueprint.build([*arrays, *ys], [None] * count + [0] * len(ys))
-    return carry.split.join(arrays), ys
+    return (carry.final(arrays) if length else carry.split.join(arrays)), ys
 
 
 def _length(given: int | None, arrays: Arrays, sliced: list[Cell]) -> int:
@@ -300,7 +302,7 @@ def _staged_while(test: Function, advance: Function, init: PyTree, going: object
     with jax.disable_jit(False):
         _, final, arrays = jax.lax.while_loop(lambda loop: loop[0], one_pass, start)
     commit(dict(zip(carried, final, strict=True)))
-    return carry.split.join(arrays)
+    return carry.final(arrays)
 
 
 @public

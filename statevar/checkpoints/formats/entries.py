@@ -15,6 +15,7 @@ import numpy as np
 
 from statevar.checkpoints.formats.regions import Region, full_region
 from statevar.core.dtypes import DTYPES
+from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 from statevar.pickles import pickled_as
 
@@ -33,6 +34,7 @@ class Entry:
         kinds: The names of the variable's class and its bases. Other tools' files have none.
         aliases: The other paths of a tied variable.
         key_shape: For typed keys, the shape of the `uint32` data behind each key.
+        is_raw: Whether this is what the variable stores, where its class computes another `.value`.
         weak: Whether this was a Python number, which takes its dtype from the target.
     """
 
@@ -42,11 +44,18 @@ class Entry:
     kinds: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     key_shape: tuple[int, ...] = ()
+    is_raw: bool = False
     weak: bool = False
 
     @property
     def kind(self) -> str | None:
         return self.kinds[0] if self.kinds else None
+
+    def is_of_class(self, cls: type) -> bool | None:
+        """None if the file does not say. It has the classes of our variables, but of no layer."""
+        if cls is Variable or cls.__name__ in self.kinds:
+            return True
+        return False if self.kinds and issubclass(cls, Variable) else None
 
     @property
     def is_key(self) -> bool:

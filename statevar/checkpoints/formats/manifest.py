@@ -25,7 +25,7 @@ VERSION = 1
 #: Files up to this size get a checksum of their own. Larger ones hold arrays, which have theirs.
 SMALL_FILE_BYTES = 64 << 10
 
-_FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape")
+_FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape", "is_raw")
 
 
 class Place(NamedTuple):
@@ -99,7 +99,8 @@ def _decode(data: dict[str, Any]) -> Manifest:
     for row in data["variables"]:
         path, dtype = _texts([row["path"], row["dtype"]])
         names = _texts(row.get("kinds", [])), _texts(row.get("aliases", []))
-        entry = Entry(path, _counts(row["shape"]), dtype, *names, _counts(row.get("key_shape", [])))
+        key_shape, is_raw = _counts(row.get("key_shape", [])), row.get("is_raw") is True
+        entry = Entry(path, _counts(row["shape"]), dtype, *names, key_shape, is_raw)
         room -= entry.nbytes
         _require(room >= 0, f"it claims {entry.nbytes} bytes for '{path}', more than is stored")
         _require(path not in manifest.entries, f"it lists '{path}' twice")

@@ -50,7 +50,7 @@ class OrbaxSource(Source):
                 key_dtype, key_shape = key_type(key_impls[leaf.name])
                 shape, dtype = shape[: -len(key_shape)], str(key_dtype)
             weak = type(leaf).__name__ == "ScalarMetadata"
-            self.entries[path] = Entry(path, shape, dtype, (), aliases, key_shape, weak)
+            self.entries[path] = Entry(path, shape, dtype, (), aliases, key_shape, weak=weak)
             self._arrays[path] = stores, leaf.name
 
     def read_regions(self, path: str, regions: Sequence[Region]) -> list[np.ndarray]:

@@ -20,7 +20,6 @@ from statevar import _jax
 from statevar.core.attributes import MISSING
 from statevar.core.containers import VarDict, VarList
 from statevar.core.settings_key import is_bound_method, is_same_setting
-from statevar.core.stack import VariableStack
 from statevar.core.user_code import users_bases
 from statevar.graph.walk import is_stateful
 
@@ -180,7 +179,7 @@ class Items(Expectation):
         self.has_members = any(map(is_stateful, items))
         if type(container) in (list, tuple):
             self.shortcut = "[*map(id, {value})] == {constant}"
-        elif type(container) in (dict, VariableStack):
+        elif isinstance(container, dict) and _iterates_as_dict(type(container)):
             self.shortcut = "[*map(id, {value}), *map(id, {value}.values())] == {constant}"
 
     def holds(self, value: Any) -> bool:
@@ -197,6 +196,10 @@ class Items(Expectation):
 
     def renewed(self, value: Any, refer: Refer) -> Expectation:
         return Items(value, refer) if isinstance(value, CONTAINERS) else self
+
+
+def _iterates_as_dict(cls: type[dict[Any, Any]]) -> bool:
+    return cls.__iter__ is dict.__iter__ and cls.values is dict.values
 
 
 def expectation_for(obj: object, refer: Refer) -> Expectation:

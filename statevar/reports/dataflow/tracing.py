@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from statevar.core import access
 from statevar.core.cell import Cell, next_serial
+from statevar.core.user_code import warn
 from statevar.core.variable import TrainVar, Variable
 from statevar.engine.capture import Staged, StagingFrame, stage, uncached
 from statevar.graph import trees
@@ -80,7 +80,7 @@ def inspect_model(
         if isinstance(variable, TrainVar) and value not in starts:
             strays.append(item)
     if strays:
-        access.warn(
+        warn(
             f"The call uses TrainVars that the model has no path to, such as {strays[0]}, so the "
             "report leaves them out. Hold their layer itself in an attribute, not only a function "
             "such as sv.jit(layer)."

@@ -1,0 +1,34 @@
+"""Finding the members of a stack that have left the model from which `variables` took them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from statevar.core.stack import VariableStack
+from statevar.graph.paths import Graph, Target
+from statevar.graph.walk import is_container, walk
+
+
+class Dropped(NamedTuple):
+    #: Whether another variable has taken its path.
+    is_replaced: bool
+    message: str
+
+
+def dropped_members(target: Target) -> Iterator[Dropped]:
+    """Of each stack in `target`. Training one of these would not train the model."""
+    graphs: dict[int, Graph] = {}
+    for stack, _, _ in walk(target, is_container, kinds=(list, tuple, dict)):
+        for key, variable in stack.items() if isinstance(stack, VariableStack) else ():
+            source = stack._sources.get(variable._cell)
+            if source is None or (module := source.module()) is None:
+                continue
+            graph = graphs[id(module)] = graphs.get(id(module)) or Graph(module)
+            if variable not in graph:
+                message = (
+                    f"The variable {key!r} has left the {type(module).__name__} from which "
+                    "sv.variables took it, so training it does not train that model. Call "
+                    "sv.variables again, and make a new optimizer."
+                )
+                yield Dropped(graph.find(source.path) is not None, message)
