@@ -15,6 +15,7 @@ class Config:
     gain: float = 0.5
     layers: int = 1
     failing: bool = False
+    setting: float = 0.0
 
 
 def first_state():
@@ -49,10 +50,11 @@ def traced(body, config):
                 yield from traced(part, config)
 
 
-def refusals(body, config, hidden_size, vmaps=0, by_lane=False, guarded=False):
+def refusals(body, config, hidden_size, vmaps=0, by_lane=False, guarded=False, split=False):
     """The errors that a call must raise: "fail", "lane" (a per-lane write) or "size".
 
     `guarded` says that a stack, which takes any write, lies between here and the innermost vmap.
+    `split` says that the devices of a shard_map have their own `x`, with no such stack between.
     """
     found = set()
     for kind, *parts in body:
@@ -60,6 +62,8 @@ def refusals(body, config, hidden_size, vmaps=0, by_lane=False, guarded=False):
             found.add("fail")
         always = kind == "write" or (kind == "hidden" and vmaps > 1)
         if vmaps and not guarded and (always or (by_lane and kind in ("bump", "count"))):
+            found.add("lane")
+        if split and kind == "write":
             found.add("lane")
         if kind == "vmap" and not vmaps and hidden_size != LANES:
             found.add("size")
@@ -69,6 +73,7 @@ def refusals(body, config, hidden_size, vmaps=0, by_lane=False, guarded=False):
                 inner = {"vmaps": vmaps + 1, "by_lane": by_lane, "guarded": False}
             inner["by_lane"] |= kind == "lane_cond" and vmaps > 0
             inner["guarded"] |= kind == "stack"
+            inner["split"] = kind == "shard_map" or (split and kind != "stack")
             for part in parts:
                 deeper = refusals(part, config, hidden_size, **inner)
                 found |= set() if kind == "attempt" else deeper
@@ -85,7 +90,7 @@ def _step(statement, state, x, config, lane):
     kind, first, *_ = statement
     if not isinstance(first, list):
         return _simple(kind, first, state, x, config)
-    if kind in ("jit", "remat") or (kind == "if_training" and config.training):
+    if kind in ("jit", "jit_of_dict", "remat") or (kind == "if_training" and config.training):
         return run(first, state, x, config, lane)
     if kind in ("attempt", "if_training"):
         return state, x
@@ -98,6 +103,8 @@ def _step(statement, state, x, config, lane):
         return _derivative(first, state, x, config, lane)
     if kind == "vmap":
         return _lanes(first, state, x, config)
+    if kind == "shard_map":
+        return _devices(first, state, x, config, lane)
     if kind == "for_loop":
         ys = []
         for i in range(STEPS):
@@ -123,6 +130,8 @@ def _simple(kind, place, state, x, config):
     if kind == "hidden":
         hidden = 0.5 * state["hidden"] + jnp.cos(x)
         return state | {"hidden": hidden}, x + hidden.reshape(-1, 4).mean(0)
+    if kind == "setting":
+        return state, x + config.setting
     if kind == "layers":
         for i in range(config.layers):
             x = jnp.sin(x + state[f"layer{i}"])
@@ -153,3 +162,14 @@ def _lanes(body, state, x, config):
     new = ends[0] | {"rng": kept if "draw" in traced(body, config) else state["rng"]}
     new |= {"hidden": jnp.stack([end["hidden"] for end in ends])} if is_outermost else {}
     return new, sum(ys) / LANES
+
+
+def _devices(body, state, x, config, lane):
+    kept, fresh = jax.random.split(state["rng"])
+    starts = [state | {"rng": jax.random.fold_in(fresh, device)} for device in range(LANES)]
+    ends, ys = zip(
+        *[run(body, start, x + i, config, lane) for i, start in enumerate(starts)], strict=True
+    )
+    return ends[0] | {"rng": kept if "draw" in traced(body, config) else state["rng"]}, sum(
+        ys
+    ) / LANES

@@ -2,10 +2,13 @@
 
 import contextlib
 
+import jax
 import jax.numpy as jnp
 
 import statevar as sv
 from tests.differential.programs import LANES, STEPS, VIEWS
+
+MESH = jax.make_mesh((LANES,), ("device",), (jax.sharding.AxisType.Auto,))
 
 
 class Planned(Exception):
@@ -34,9 +37,9 @@ class Model(sv.Module):
         return {name: variable.value for name, variable in named.items()}
 
 
-def build(body, m):
+def build(body, m, setting):
     """`f(x, lane)`. The functions are made once, so that later calls meet the caches."""
-    steps = [_statement(statement, m) for statement in body]
+    steps = [_statement(statement, m, setting) for statement in body]
 
     def run(x, lane):
         for step in steps:
@@ -69,11 +72,13 @@ def _simple(kind, place, m, x):
     return x
 
 
-def _statement(statement, m):
+def _statement(statement, m, setting):
     kind, first, *rest = statement
+    if kind == "setting":
+        return lambda x, lane: x + setting()
     if not isinstance(first, list):
         return lambda x, lane: _simple(kind, first, m, x)
-    f, *others = (build(body, m) for body in (first, *rest))
+    f, *others = (build(body, m, setting) for body in (first, *rest))
 
     def carried(c, _=None):
         return (f(*c), c[1]), None
@@ -89,6 +94,19 @@ def _statement(statement, m):
 
     def paired(pair):
         return f(*pair)
+
+    def on_dict(given, _=None):
+        x, lane = given.values()
+        return {"x": f(x, lane), "lane": lane}, None
+
+    def first_of(result):
+        return next(iter(result[0].values()))
+
+    jit_of_dict = sv.jit(on_dict)
+
+    @sv.shard_map(mesh=MESH, in_specs=(jax.P("device"), jax.P()), out_specs=jax.P())
+    def on_devices(rows, lane):
+        return jax.lax.pmean(f(rows[0], lane), "device")
 
     def total(x, lane):
         y = f(x, lane)
@@ -126,6 +144,11 @@ def _statement(statement, m):
     return {
         "jit": sv.jit(f),
         "remat": sv.remat(f),
+        "jit_of_dict": lambda x, lane: first_of(jit_of_dict({"x": x, "lane": lane})),
+        "scan_of_dict": lambda x, lane: first_of(
+            sv.scan(on_dict, {"x": x, "lane": lane}, length=STEPS)
+        ),
+        "shard_map": lambda x, lane: on_devices(x + jnp.arange(LANES)[:, None], lane),
         "vmap": lanes,
         "scan": lambda *c: sv.scan(carried, c, length=STEPS)[0][0],
         "scan_remat": lambda *c: sv.scan(carried, c, length=STEPS, remat=True)[0][0],

@@ -16,10 +16,11 @@ import pytest
 import statevar as sv
 from statevar._jax import fingerprint
 from statevar.core import access
-from statevar.engine.watching import guards
+from statevar.engine.watching import guards, of_data, reads
+from statevar.graph import structure
 from statevar.runtime import buffers, executable, ports
 from statevar.transforms import batching
-from tests.differential import oracle, programs, subject
+from tests.differential import oracle, programs, python_state, subject
 
 ERRORS = {"fail": subject.Planned, "lane": sv.TraceError, "size": sv.ShapeError}
 
@@ -40,7 +41,7 @@ def tuned(on):
         yield
 
 
-def apply_change(change, model, state, config):
+def apply_change(change, model, setting, state, config):
     kind, place = change
     if kind == "look":
         model.at(place).value.block_until_ready()
@@ -51,6 +52,9 @@ def apply_change(change, model, state, config):
         config.training = model.train(not model.training).training
     elif kind == "gain":
         config.gain = model.gain = model.gain - 0.75
+    elif kind == "setting":
+        config.setting += 0.5
+        setting.change(config.setting)
     elif kind == "fail":
         config.failing = model.failing = not model.failing
     elif kind == "append":
@@ -75,13 +79,14 @@ def assert_same(actual, expected):
 
 
 def check(case):
-    statement, changes, is_tuned = case
+    statement, changes, is_tuned, setting_name = case
     state, config, x = oracle.first_state(), oracle.Config(), jnp.linspace(-1, 1, 4)
     model = subject.Model(state)
-    call, kept = subject.build([statement], model), []
+    setting = python_state.Setting(setting_name, model)
+    call, kept = subject.build([statement], model, setting.read), []
     with tuned(is_tuned):
         for change in [("none", "a"), *changes]:
-            state = apply_change(change, model, state, config)
+            state = apply_change(change, model, setting, state, config)
             if change[0] == "look":
                 kept.append((model.state(), state))
             refusals = oracle.refusals([statement], config, len(state["hidden"]))
@@ -141,6 +146,11 @@ def _blind_to_numbers(self, value, _value=fingerprint.Fingerprint._value):
 
 FAULTS = {
     "guards always hold": (guards.Guards, "hold", lambda self, frame: True),
+    "nothing is polled": (guards, "compile_poll", lambda *_: lambda: True),
+    "globals are not watched": (reads, "_read_globals", lambda survey, ran: None),
+    "NumPy contents are not watched": (of_data, "_follow_array", lambda *_: None),
+    "classes are not watched": (of_data, "read_class_member", lambda *_: None),
+    "dicts are sorted": (structure.Structure, "is_sorted", lambda self: True),
     "a write is dropped": (access, "write_all", _dropping_a_write),
     "lanes share a key": (batching, "fork", _same_key_for_all),
     "a pack misses an assignment": (buffers.Row, "release", lambda self: None),

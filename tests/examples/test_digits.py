@@ -10,7 +10,7 @@ SCRIPT = Path(__file__).parents[2] / "examples" / "digits.py"
 
 
 def command(directory):
-    return [sys.executable, SCRIPT, "--directory", directory]
+    return [sys.executable, "-W", "error::UserWarning", SCRIPT, "--directory", directory]
 
 
 def finish(directory):
