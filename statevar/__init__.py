@@ -23,6 +23,7 @@ from statevar.errors import (
 from statevar.graph.filters import Not, variables
 from statevar.graph.module import Module
 from statevar.pickles import unpickle
+from statevar.transforms.as_function import as_function
 from statevar.transforms.autodiff import (
     grad,
     hessian,
@@ -35,13 +36,14 @@ from statevar.transforms.autodiff import (
 )
 from statevar.transforms.batching import vmap
 from statevar.transforms.branches import cond, switch
+from statevar.transforms.exporting import export
 from statevar.transforms.jit import jit
 from statevar.transforms.loops import for_loop, fori_loop, scan, while_loop
 from statevar.transforms.placement import shard
 from statevar.transforms.pure import pure
 from statevar.transforms.settings import configure
 from statevar.transforms.sharding import shard_map
-from statevar.transforms.staging import eval_shape, make_jaxpr, remat
+from statevar.transforms.staging import checkify, eval_shape, make_jaxpr, remat
 
 if TYPE_CHECKING:
     from statevar.checkpoints.checkpointer import Checkpointer
@@ -103,10 +105,13 @@ __all__ = [
     "Variable",
     "VariableStack",
     "VariableView",
+    "as_function",
+    "checkify",
     "cond",
     "configure",
     "describe",
     "eval_shape",
+    "export",
     "for_loop",
     "fori_loop",
     "from_linen",

@@ -4,10 +4,12 @@ No other folder imports `jax.core` or `jax.extend`, or reads the fields of a tra
 """
 
 from statevar._jax.assumptions import check_assumptions
-from statevar._jax.avals import Aval, array_aval, is_weak, row_aval, varying_axes
+from statevar._jax.avals import Aval, array_aval, at_least_zero, is_weak, row_aval, varying_axes
 from statevar._jax.caches import (
     current_config,
     explains_cache_misses,
+    forget_values,
+    other_caches,
     own_caches,
     renew_caches,
     spoil_caches,
@@ -59,6 +61,7 @@ __all__ = [
     "Tracer",
     "Var",
     "array_aval",
+    "at_least_zero",
     "check_assumptions",
     "constants",
     "coordination_client",
@@ -69,6 +72,7 @@ __all__ = [
     "enclosing_traces",
     "eval_jaxpr",
     "explains_cache_misses",
+    "forget_values",
     "freezes_constants",
     "in_callback",
     "is_listener",
@@ -77,6 +81,7 @@ __all__ = [
     "jit_is_disabled",
     "new_slot",
     "open_jaxpr",
+    "other_caches",
     "outside_traces",
     "own_caches",
     "renew_caches",

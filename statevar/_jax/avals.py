@@ -33,3 +33,8 @@ def is_weak(value: object) -> bool:
     only true of `jax.Array`s.
     """
     return bool(getattr(value, "weak_type", False))
+
+
+def at_least_zero(length: int) -> int:
+    """`max(length, 0)`, for a symbolic length too."""
+    return jax.core.max_dim(length, 0)

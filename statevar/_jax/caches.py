@@ -1,7 +1,7 @@
 """JAX's caches of traces: when they would hit, and keeping them from hitting.
 
-`jax.jit`, `lax.scan` and others cache a trace by function, with whatever Python state it read. If
-that happens while we stage a function, the next staging would get the old trace and see no read.
+`jax.jit`, `lax.scan` and others cache a trace by function, with whatever Python state and
+variables it read. If that happens while we stage a function, a later use would get the old trace.
 
 So while we stage, a token of ours is part of the key of all those caches. It is kept from one
 staging to the next, since `jax.numpy` would otherwise trace all its functions again, and is only
@@ -24,6 +24,8 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.token = object()
         self.is_spoiled = False
+        #: Whether a variable was read, whose value holds only until the next write or frame.
+        self.holds_values = False
         #: Holds the token in JAX's context. It is None outside our stagings.
         self.scope: contextlib.ExitStack | None = None
 
@@ -44,15 +46,33 @@ def own_caches() -> Iterator[None]:
         yield
 
 
-def spoil_caches() -> None:
+def other_caches() -> contextlib.ExitStack:
+    """Until the result is closed, JAX uses nothing that eager code has cached."""
+    scope = contextlib.ExitStack()
+    if _thread.scope is None:
+        scope.enter_context(_context("in a frame"))
+    return scope
+
+
+def spoil_caches(*, by_value: bool = False) -> None:
     """What JAX is tracing now depends on something that can change."""
     _thread.is_spoiled = True
+    _thread.holds_values |= by_value
+
+
+def forget_values() -> None:
+    """Variables are about to have other values, so JAX must not reuse what read the old ones."""
+    if _thread.holds_values:
+        renew_caches()
 
 
 def renew_caches() -> None:
     """From here on, JAX uses nothing that it cached under a spoiled token."""
+    if _thread.holds_values and jax.config.jax_check_tracer_leaks:  # type: ignore[attr-defined]
+        jax.clear_caches()  # nothing can reach the old entries, but their tracers count as leaked
     if _thread.is_spoiled:
-        _thread.token, _thread.is_spoiled = object(), False
+        _thread.token = object()
+        _thread.is_spoiled = _thread.holds_values = False
         if _thread.scope is not None:
             _thread.scope.close()
             _thread.scope.enter_context(_context(_thread.token))

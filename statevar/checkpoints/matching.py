@@ -13,6 +13,7 @@ from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.core.dtypes import is_key, key_data_shape
 from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
+from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.filters import (
     Filter,
     glob_matches,
@@ -54,6 +55,7 @@ def plan(
 ) -> Plan:
     """What a restore would do. Raises one error that lists everything in its way."""
     graph = Graph(target)
+    warn_of_dropped_members(target)
     wanted = graph.variables if only is None else matching(graph, [only])
     if only is not None and not wanted:
         hint = _near(only, graph.variables) if isinstance(only, str) else ""
@@ -62,7 +64,7 @@ def plan(
             "path, as 'encoder.*' does."
         )
     if only is not None:
-        warn_of_idle_filters([only], tests_of(graph).values())
+        warn_of_idle_filters([only], tests_of(graph))
     names = _renamed(source, rename)
     by_variable: dict[int, dict[str, Entry]] = {}
     unexpected = []

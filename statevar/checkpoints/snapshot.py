@@ -16,6 +16,7 @@ from statevar.core.frames import current_trace
 from statevar.core.user_code import warn
 from statevar.core.variable import Variable, presents_another_value
 from statevar.errors import CheckpointError, TraceError
+from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.paths import Graph, Target
 from statevar.graph.walk import NODES, is_container, walk
 
@@ -45,6 +46,7 @@ class Snapshot:
         self._lists_aliases = not is_whole_model
         if not is_whole_model:
             _refuse_loose_values(target)
+            warn_of_dropped_members(target)
         with buffer_lock:
             self._values = {
                 path: access.read(v._cell) if is_raw else v.value

@@ -56,6 +56,7 @@ def _prepared(cell: Cell, value: object, check: bool, subject: object) -> tuple[
     elif check or not isinstance(value, Placeholder):
         value = to_array(value, subject)
     binding.check_write(cell, value)
+    _jax.forget_values()
     return binding, value if isinstance(value, Placeholder) else placed(value, layout.sharding)
 
 

@@ -153,6 +153,7 @@ class Cell(Binding):
         home: The trace that it was made under, or None.
         tracked: Whether it joins a `VariableStack` when it is touched.
         is_stream: Whether it holds random keys, which each lane of a `vmap` needs its own of.
+        is_frozen: Whether plain JAX may have its value in a cached trace.
         is_rebuilt: Whether it was made as a pytree, as by `jax.lax.stop_gradient(variable)`.
         owners: The modules and containers that it was put on.
         followers: Variables, such as optimizer state, that go to devices along with this one.
@@ -165,6 +166,7 @@ class Cell(Binding):
         "fast_aval",
         "followers",
         "home",
+        "is_frozen",
         "is_rebuilt",
         "is_stream",
         "owners",
@@ -181,7 +183,7 @@ class Cell(Binding):
         self.born = next_serial()
         self.home = birth_trace()
         self.tracked = True
-        self.is_stream = self.is_rebuilt = False
+        self.is_stream = self.is_rebuilt = self.is_frozen = False
         self.owners: tuple[Owner, ...] = ()
         self.followers: tuple[weakref.ref[Any], ...] = ()
         self.fast_aval: _jax.Aval | None = None
@@ -202,8 +204,24 @@ class Cell(Binding):
 
     def store(self, value: Stored) -> None:
         with buffer_lock:
+            self.thaw()
             self.replace(value)
             self.adopt_type(value)
+
+    def freeze(self) -> None:
+        """Plain JAX is putting the value into a cached trace. So every write must call `thaw`."""
+        self.is_frozen, self.fast_aval = True, None
+        frozen_cells.add(self)
+        epochs.holders = next_serial()  # compiled steps then look at their cells again
+
+    def thaw(self) -> None:
+        """The variable is about to have another value. JAX cannot forget just one trace."""
+        if self.is_frozen:
+            jax.clear_caches()
+            # A trace that is under way will be cached yet, with what it has read of the others.
+            for cell in [self] if _jax.is_staging() else list(frozen_cells):
+                cell.is_frozen = False
+                frozen_cells.discard(cell)
 
     def replace(self, value: Stored) -> None:
         """Swap between a plain array and a holder of the same type."""
@@ -239,6 +257,9 @@ class Cell(Binding):
         path = _known_path(self.owners)
         name = f"{kind} '{path}'" if path else f"the {kind}"
         return f"{name} (made at {self.site})" if self.site else name
+
+
+frozen_cells: weakref.WeakSet[Cell] = weakref.WeakSet()
 
 
 def birth_trace() -> weakref.ref[_jax.Trace] | None:

@@ -8,13 +8,14 @@ values, and a transform then commits the ones that were written.
 from __future__ import annotations
 
 import contextvars
+import enum
 import sys
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn, Self
 
 from statevar import _jax
-from statevar.core.cell import Binding, Cell, Stored, next_serial
+from statevar.core.cell import Binding, Cell, Stored, frozen_cells, next_serial
 from statevar.errors import TraceError
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Frame:
         parent: The frame around it.
         outer_trace: The JAX trace where it was made.
         trace: The JAX trace where it was entered.
+        is_staged: Whether it or a frame around it is staging, so that we control JAX's caches.
         opened: When it was made, as a serial. A cell that was born later was made inside.
     """
 
@@ -84,6 +86,9 @@ class Frame:
         self.parent = current_frame()
         self.outer_trace = current_trace()
         self.is_under_plain_jax = under_plain_jax()
+        self.is_staged: bool = not self.runs_at_each_call or bool(
+            self.parent and self.parent.is_staged
+        )
         self.trace: _jax.Trace = None
         self.opened = next_serial()
         self.opener: tuple[int, object] | None = None
@@ -94,10 +99,16 @@ class Frame:
         self.opener = _thread_and_task()
         self._previous = current_frame()
         innermost.set(self)
+        _jax.forget_values()
+        # A variable may have another value in here than the one that JAX has frozen.
+        self._caches = _jax.other_caches() if frozen_cells else None
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         innermost.set(self._previous)
+        if self._caches is not None:
+            self._caches.close()
+        _jax.forget_values()
         # The frame may outlive its trace, and JAX would report what it holds as leaked.
         self.opener = self.trace = self.outer_trace = self.parent = self._previous = None
         self.bindings = {}
@@ -158,21 +169,34 @@ class RuleBarrier(Frame):
         return _out_of_reach(cell, writing)
 
 
+class IfCached(enum.Enum):
+    """What becomes of a read that JAX would keep in a cache which we do not control."""
+
+    REFUSE = enum.auto()
+    #: Give a binding that warns if its value is used.
+    MARK_STALE = enum.auto()
+    #: Allow it, at the price of emptying JAX's caches when the variable changes.
+    FREEZE = enum.auto()
+    #: Allow it, since the function that JAX is tracing is never used again.
+    ALLOW = enum.auto()
+
+
 def resolve(
-    cell: Cell, writing: bool, frame: Frame | None, trace: _jax.Trace, may_freeze: bool = False
+    cell: Cell,
+    writing: bool,
+    frame: Frame | None,
+    trace: _jax.Trace,
+    if_cached: IfCached = IfCached.REFUSE,
 ) -> Binding:
     """The binding that code running in `frame` under `trace` reads or writes.
 
     The value lives in the nearest frame, or else in the cell itself. Any JAX trace between there
-    and `trace` is a plain JAX transform, of which statevar knows nothing. No write may cross one,
-    and a read may only cross those that run their function at every call.
-
-    Args:
-        may_freeze: Whether to give a binding that is marked stale in place of refusing a read.
+    and `trace` is a plain JAX transform, of which statevar knows nothing. No write may cross one.
+    A read may cross those that run their function at every call, and while we stage, any other too.
     """
     while frame is not None and not frame.takes(cell):
         frame = frame.parent
-    home = cell.home_trace()
+    home, is_staged = cell.home_trace(), frame is not None and frame.is_staged
 
     crosses_cache = False
     for level in _jax.enclosing_traces(trace):
@@ -186,14 +210,23 @@ def resolve(
         if cell.born < frame.opened:  # JAX has left the frame's trace, to run a rule or callback
             return _out_of_reach(cell, writing)
         frame = None  # the variable was made further in, under a plain JAX transform
-    if level is not trace and (writing or (crosses_cache and not may_freeze)):
-        _refuse_plain_jax(cell, writing)
+    if level is not trace and writing:
+        _refuse_write(cell)
+    if frame is not None and level is home and frame.has_own_trace:
+        frame = None  # the variable is a local of its function
 
-    if frame is None or (level is home and frame.has_own_trace):
-        binding: Binding = cell
-    else:
-        binding = frame.bind(cell, writing)
-    if crosses_cache:
+    is_stale = False
+    if crosses_cache and is_staged:
+        _jax.spoil_caches(by_value=True)
+    elif crosses_cache and if_cached is IfCached.MARK_STALE:
+        is_stale = True
+    elif crosses_cache and frame is None and (if_cached is IfCached.FREEZE or cell.home):
+        cell.freeze()  # a variable with a home lives for one trace only, so is seldom changed
+    elif crosses_cache and if_cached is not IfCached.ALLOW:
+        _refuse_read(cell)
+
+    binding = cell if frame is None else frame.bind(cell, writing)
+    if is_stale:
         return Binding(binding.shared(), binding.aval, binding.layout, stale=True)
     return binding
 
@@ -212,17 +245,20 @@ def peek(cell: Cell, frame: Frame | None) -> Binding:
     return cell
 
 
-def _refuse_plain_jax(cell: Cell, writing: bool) -> NoReturn:
-    if writing:
-        problem = f"Writing {cell} inside a plain JAX transform would leak a tracer into it."
-    else:
-        problem = (
-            f"Reading {cell} here would let JAX freeze its value into cached code "
-            "(jax.jit, lax.scan, lax.cond, jax.checkpoint, a custom derivative rule...)."
-        )
+def _refuse_write(cell: Cell) -> NoReturn:
     raise TraceError(
-        f"{problem} Use statevar's transform of the same name (sv.jit, sv.grad, sv.scan...), "
-        "pass the value as an argument, or carry the state with sv.pure or a VariableStack."
+        f"Writing {cell} inside a plain JAX transform would leak a tracer into it. Use statevar's "
+        "transform of the same name (sv.jit, sv.grad, sv.scan...), return the value and assign it "
+        "outside, or carry the state with sv.pure or a VariableStack."
+    )
+
+
+def _refuse_read(cell: Cell) -> NoReturn:
+    raise TraceError(
+        f"Reading {cell} here would let JAX freeze its value into cached code (jax.jit, lax.scan, "
+        "lax.cond, jax.checkpoint, a solver or sampler...). Put sv.jit around the outermost such "
+        "call, as in sv.jit(lambda: solve(model))(). For a custom derivative rule, read .value "
+        "first and pass that as an argument."
     )
 
 

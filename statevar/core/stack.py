@@ -14,6 +14,7 @@ from statevar.core.cell import Binding, Cell, Stored
 from statevar.core.containers import register_dict
 from statevar.core.frames import (
     Frame,
+    IfCached,
     current_frame,
     current_trace,
     open_frames,
@@ -284,7 +285,7 @@ def _root(variable: object) -> Variable:
 
 def _current(cell: Cell) -> Stored:
     """Recording a value is no use of it, so this is allowed under plain JAX."""
-    return resolve(cell, False, current_frame(), current_trace(), may_freeze=True).shared()
+    return resolve(cell, False, current_frame(), current_trace(), IfCached.MARK_STALE).shared()
 
 
 class _Member:
@@ -328,7 +329,7 @@ class _StackFrame(Frame):
 
     def join(self, cell: Cell) -> None:
         if cell not in self.bindings:
-            outer = resolve(cell, False, self.parent, self.outer_trace, may_freeze=True)
+            outer = resolve(cell, False, self.parent, self.outer_trace, IfCached.MARK_STALE)
             self.bindings[cell] = self.admit(cell, outer)
             self.stack._recorded[cell] = self.bindings[cell].value
 

@@ -88,6 +88,8 @@ class Variable(ArrayLike):
     def _first_value(self, given: Any, dtype: Any, subject: str) -> Any:
         if isinstance(given, jax.ShapeDtypeStruct):
             return Placeholder(given if dtype is None else given.update(dtype=dtype))
+        if _is_symbolic_shape(given):
+            return jnp.zeros(given, dtype)
         if not _is_shape(given):
             return to_array(given, subject, dtype)
         shape = (given,) if isinstance(given, int) else tuple(map(int, given))
@@ -440,6 +442,13 @@ def _is_shape(given: object) -> bool:
         ints = int | np.integer if isinstance(given, tuple) else int
         return all(isinstance(item, ints) and not isinstance(item, bool) for item in given)
     return isinstance(given, int) and not isinstance(given, bool)
+
+
+def _is_symbolic_shape(given: object) -> bool:
+    """Under `jax.export`, a length may be a symbol."""
+    lengths = given if isinstance(given, tuple) else (given,)
+    others = tuple(length for length in lengths if not jax.export.is_symbolic_dim(length))
+    return len(others) < len(lengths) and _is_shape(others)
 
 
 def normalized_axis(axis: int | None, ndim: int) -> int | None:

@@ -122,8 +122,8 @@ def warn_if_frozen(owner: Watched, name: str) -> None:
         way_in.has_warned = True
         warn(
             f"{type(owner).__name__}.{name} has changed, but plain JAX has traced a function that "
-            "read it through sv.pure or a VariableStack, and will go on using the old value. Use "
-            "sv.jit in place of jax.jit, or make the function anew with sv.pure after the change."
+            "read it through sv.pure, sv.as_function or a VariableStack, and will go on using the "
+            "old value. Use sv.jit in place of jax.jit, or make that function anew."
         )
 
 

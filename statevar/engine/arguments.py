@@ -94,6 +94,11 @@ class Split:
         """Equal for calls that may share a trace. Objects named by id are added to `held`."""
         return self.structure, *[_leaf_key(leaf, held) for leaf in self.leaves]
 
+    def key_without_arrays(self, held: list[object]) -> Hashable:
+        """The same, for calls with arrays of any type."""
+        others = [_leaf_key(x, held) if isinstance(x, _NOT_TRACED) else None for x in self.leaves]
+        return self.structure, *others
+
 
 def entry_for_each_leaf(prefix: PyTree, tree: TreeDef, option: str) -> list[Any]:
     """Spell out an option such as `in_axes`, of which one entry may stand for a whole subtree."""

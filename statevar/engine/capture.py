@@ -193,7 +193,8 @@ def stage(
         finally:
             frame.slot_trace, frame.slots = None, {}
 
-    jax.make_jaxpr(named(with_slots, name))()
+    with _jax.own_caches():
+        jax.make_jaxpr(named(with_slots, name))()
     outer = found.pop("outer")
     return Staged(**found, mode_changes=frame.mode_changes), outer
 
@@ -206,8 +207,8 @@ def _kept(constant: object) -> object:
 def named(fn: Function, name: str) -> Function:
     """`fn` under the name that JAX should show for it in errors and profiles."""
 
-    def call(*args: object) -> object:
-        return fn(*args)
+    def call(*args: object, **kwargs: object) -> object:
+        return fn(*args, **kwargs)
 
     call.__name__ = call.__qualname__ = name
     return call

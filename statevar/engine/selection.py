@@ -18,8 +18,10 @@ from statevar.core.view import VariableView
 from statevar.engine.capture import TraceFrame
 from statevar.errors import DTypeError, MismatchError, StateError
 from statevar.graph import trees
+from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
+from statevar.graph.paths import Target
 from statevar.graph.trees import PyTree
 from statevar.graph.walk import is_stateful
 
@@ -47,6 +49,23 @@ def gradient_structure(tree: PyTree) -> PyTree:
 def differentiated_leaves(tree: PyTree) -> list[Any]:
     """The arrays and variables that a gradient with respect to `tree` has an entry for."""
     return trees.leaves(gradient_structure(tree), is_variable)
+
+
+def check_target(wrt: Target) -> None:
+    """Refuse a `wrt` that is not made of variables."""
+    leaves = differentiated_leaves(wrt)
+    for leaf in leaves:
+        if not isinstance(leaf, Variable):
+            raise TypeError(
+                f"wrt takes variables, modules and containers of them, not {type(leaf).__name__}."
+                " Pass the variable itself, not its .value; for arguments use argnums."
+            )
+    warn_of_dropped_members(wrt)
+    if not leaves:
+        raise StateError(
+            "wrt has nothing to differentiate. A module gives only its TrainVars; "
+            "for others pass sv.variables(module, filter)."
+        )
 
 
 def paired_leaves(structure: PyTree, given: PyTree, subject: str) -> Iterator[tuple[Any, Any]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from statevar.core.stack import VariableStack
+from statevar.core.user_code import warn
 from statevar.graph.paths import Graph, Target
 from statevar.graph.walk import is_container, walk
 
@@ -17,7 +18,7 @@ class Dropped(NamedTuple):
 
 
 def dropped_members(target: Target) -> Iterator[Dropped]:
-    """Of each stack in `target`. Training one of these would not train the model."""
+    """Of each stack in `target`. To train or save one of these does nothing for the model."""
     graphs: dict[int, Graph] = {}
     for stack, _, _ in walk(target, is_container, kinds=(list, tuple, dict)):
         for key, variable in stack.items() if isinstance(stack, VariableStack) else ():
@@ -28,7 +29,13 @@ def dropped_members(target: Target) -> Iterator[Dropped]:
             if variable not in graph:
                 message = (
                     f"The variable {key!r} has left the {type(module).__name__} from which "
-                    "sv.variables took it, so training it does not train that model. Call "
-                    "sv.variables again, and make a new optimizer."
+                    "sv.variables took it, so it is not what that model computes with. Call "
+                    "sv.variables again, and make a new optimizer or Checkpointer."
                 )
                 yield Dropped(graph.find(source.path) is not None, message)
+
+
+def warn_of_dropped_members(target: Target) -> None:
+    for dropped in dropped_members(target):
+        warn(dropped.message)
+        return

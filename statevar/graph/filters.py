@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import fnmatch
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from statevar.core.stack import Source, VariableStack
@@ -74,7 +75,7 @@ def select(graph: Graph, filters: Sequence[Filter]) -> dict[str, Variable]:
     """The variables of `graph` that match all the filters, by path."""
     selected = matching(graph, filters)
     if filters:
-        warn_of_idle_filters(filters, tests_of(graph).values())
+        warn_of_idle_filters(filters, tests_of(graph))
     return selected
 
 
@@ -166,18 +167,34 @@ def _simple_filters(filters: Iterable[Any]) -> Iterator[Any]:
             yield given
 
 
-def warn_of_idle_filters(filters: Sequence[Filter], tests: Iterable[Test]) -> None:
+def warn_of_idle_filters(filters: Sequence[Filter], tests: Mapping[str, Test]) -> None:
     """Selecting nothing is fine, but not by a filter that was plainly meant to select something."""
 
     def selects_any(given: object) -> bool:
-        return any(test(given) for test in tests)
+        return any(test(given) for test in tests.values())
 
     for given in _simple_filters(filters):
         if isinstance(given, str):
-            if not selects_any(given) and selects_any(f"{given}.*"):
+            if selects_any(given):
+                continue
+            if selects_any(f"{given}.*"):
                 warn(
                     f"The glob {given!r} selects nothing, since it must match a whole path. "
                     f"For all that is below it, write '{given}.*'."
                 )
+            # On its own, a misspelt glob shows at once. Within a filter it would not.
+            elif given not in filters and selects_any(meant := _respelt(given, tests)):
+                warn(f"The glob {given!r} selects nothing. Did you mean {meant!r}?")
         elif (reason := flax_filters.why_idle(given)) and not selects_any(given):
             warn(f"The filter {given!r} selects nothing. {reason}")
+
+
+def _respelt(glob: str, paths: Iterable[str]) -> str:
+    """`glob` with the model's names for those that look like slips of the keyboard."""
+    names = {name for path in paths for name in path.split(".")}
+    parts = glob.split(".")
+    for i, part in enumerate(parts):
+        if part.isalpha() and part not in names:  # `layer3` may just be missing from a small model
+            alike = [name for name in names if name.startswith(part[0])]  # no encoder for decoder
+            parts[i] = next(iter(difflib.get_close_matches(part, alike, 1, cutoff=0.75)), part)
+    return ".".join(parts)

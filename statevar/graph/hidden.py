@@ -22,6 +22,8 @@ from statevar.graph.callables import held_by
 from statevar.graph.module import Module
 from statevar.graph.walk import NODES, birth, is_container, is_stateful, walk
 
+_PLAIN_MAPPINGS = types.MappingProxyType, collections.UserDict, collections.ChainMap
+
 _is_expected = contextvars.ContextVar("expecting_hidden_state", default=False)
 
 
@@ -37,7 +39,8 @@ def expecting_hidden_state() -> Iterator[None]:
 
 def warn_if_it_hides_state(obj: object, reached: Container[int]) -> None:
     """`obj` is held by a target but has no paths. `reached` has the ids of all that has one."""
-    if isinstance(obj, jax.Array | np.ndarray) or _is_expected.get():
+    is_numbers = isinstance(obj, jax.Array | np.ndarray) and obj.dtype != object
+    if is_numbers or _is_expected.get():
         return
     name = type(obj).__name__
     if isinstance(obj, _class_named("flax.nnx", "Module")):
@@ -56,6 +59,12 @@ def warn_if_it_hides_state(obj: object, reached: Container[int]) -> None:
                 f"The function {holder.__qualname__} uses weights that the model has no path to, "
                 f"such as {member._cell}, so they are not trained or saved. Put their layer in an "
                 "attribute too."
+            )
+        elif held_by(obj):
+            warn(
+                f"A {type(member).__name__} inside a wrapper such as sv.remat(layer) has no path, "
+                "so it is not trained or saved. Put it in an attribute too, as in "
+                "`self.layer = layer; self.call = sv.remat(layer)`."
             )
         else:
             warn(
@@ -102,9 +111,11 @@ def _is_state(obj: object) -> bool:
 def _plainly_held(obj: Any) -> Iterator[object]:
     if isinstance(obj, NODES):
         yield obj
-    elif isinstance(obj, set | frozenset | collections.deque):
+    elif isinstance(obj, set | frozenset | collections.deque | collections.UserList):
         yield from obj
-    elif isinstance(obj, types.MappingProxyType) or type(obj).__name__ == "FrozenDict":
+    elif isinstance(obj, np.ndarray):
+        yield from obj.flat if obj.dtype == object else ()
+    elif isinstance(obj, _PLAIN_MAPPINGS) or type(obj).__name__ == "FrozenDict":
         yield from obj.values()  # other mappings may load their values from a file
     elif not isinstance(obj, type | types.ModuleType):
         yield from (value for name, value in attributes(obj).items() if name[:1] != "_")

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +16,15 @@ import optax
 
 from statevar.core import access
 from statevar.core.arraylike import unwrap
-from statevar.core.containers import VarDict
-from statevar.core.convert import checked, placed
+from statevar.core.convert import checked
+from statevar.core.frames import Frame, IfCached
+from statevar.core.stack import VariableStack
 from statevar.core.user_code import warn
 from statevar.core.variable import TrainVar, Variable, is_abstract
 from statevar.core.view import VariableView
+from statevar.engine.capture import commit, read_all
 from statevar.engine.selection import differentiated_leaves, gradient_structure, paired_leaves
-from statevar.errors import StateError
+from statevar.errors import MismatchError, ShapeError, StateError
 from statevar.graph.callables import Function
 from statevar.graph.dropped import dropped_members
 from statevar.graph.filters import variables
@@ -29,10 +32,19 @@ from statevar.graph.module import Module
 from statevar.graph.paths import Target
 from statevar.graph.trees import PyTree
 from statevar.interop.optimizer_settings import OptimizerSettings
+from statevar.interop.optimizer_state import (
+    Params,
+    as_variables,
+    in_dtype_of,
+    owner_of,
+    parameter_or_first,
+    state_keys,
+    state_variable,
+)
 from statevar.pickles import public
-
-#: The trained variables by path.
-Params: TypeAlias = dict[str, Variable]
+from statevar.transforms.as_function import OfParameters
+from statevar.transforms.autodiff import value_and_grad
+from statevar.transforms.wrapper import api_boundary
 
 #: What `rebuild` makes from the other attributes. Model files leave these out. Pickles have them,
 #: so their names and forms are fixed.
@@ -49,8 +61,9 @@ class Optimizer(Module):
     Args:
         target: A variable, a module or a container of them.
         tx: An Optax transformation, or a factory such as `optax.adam`.
-        **settings: The factory's arguments. They may be variables, or be changed later in
-            `settings`. An optimizer made this way can go in a model file.
+        **settings: The factory's arguments. They may be changed later in `settings`, which
+            compiles a step again unless they are `Parameter`s. An optimizer made this way can go
+            in a model file.
 
     Attributes:
         step: A variable that counts the updates.
@@ -95,28 +108,102 @@ class Optimizer(Module):
             first_state = self._state_types(params)
         else:
             first_state = self._transformation().init(_values(params))
-        self.state = _as_variables(first_state, params)
-        self.step = _state_variable(jnp.zeros((), jnp.int32), None, params)
+        _refuse_lookahead(first_state)
+        self.state = as_variables(first_state, params)
+        self.step = state_variable(jnp.zeros((), jnp.int32), None, params)
         rebuild(self)
 
+    @api_boundary
     def update(self, grads: PyTree, *, conjugate: bool | None = None, **extra: Any) -> None:
         """Take one step, all or nothing.
 
         Args:
-            grads: What `sv.grad(..., wrt=target)` gives.
+            grads: What `sv.grad(..., wrt=target)` gives. If the target is a part of
+                `sv.variables(model)`, the whole model's gradient will do. A transformation such as
+                `dpsgd` takes them with a leading axis, one for each example.
             conjugate: Whether to conjugate complex gradients. JAX's gradient of a real loss must be
                 conjugated to go downhill. Say False if you have done that yourself.
-            **extra: Passed on to the transformation, such as `value=loss`.
+            **extra: Passed on to a transformation that takes them, such as `value=loss`.
         """
-        params, slots = self._current_params(), self._slots()
-        grads, values = self._gradients_by_path(grads, params), _values(params)
-        grads = _conjugated(grads, conjugate)
-        state = self._tree.unflatten([slot.value for slot in slots])
-        updates, state = self._transformation().update(grads, state, values, **extra)
+        params = self._current_params()
+        self._step(params, _conjugated(self._gradients_by_path(grads, params), conjugate), extra)
+
+    @api_boundary
+    def minimize(self, loss: Function, /, *args: Any, has_aux: bool = False, **extra: Any) -> Any:
+        """Differentiate `loss(*args)`, take one step, and return what `loss` returned.
+
+        The transformation is given `value`, `grad` and `value_fn`, as `optax.lbfgs` needs. What the
+        loss assigns happens once, and every trial of a line search starts from the state before it.
+
+        Args:
+            loss: A function that returns a scalar, or `(scalar, aux)` with `has_aux`.
+            *args: Its arguments.
+            has_aux: As in `sv.grad`.
+            **extra: Passed on to the transformation.
+
+        Examples:
+            >>> import optax
+            >>> w = sv.TrainVar(1.0)
+            >>> print(sv.Optimizer(w, optax.sgd(0.25)).minimize(lambda: w * w), w.value)
+            1.0 0.5
+        """
+        params = self._current_params()
+        with access.all_or_nothing():
+            with Frame() as draft:
+                result, grads = value_and_grad(loss, has_aux=has_aux, wrt=params)(*args)
+                writes = draft.writes()
+            trained = {param._cell for param in params.values()}
+            before = read_all(cell for cell in writes if cell not in trained)
+            commit(writes)
+
+            def trial() -> jax.Array:
+                commit(before)
+                return loss(*args)[0] if has_aux else loss(*args)
+
+            # No cache of JAX's can meet this function again, so it may read any variable.
+            of_params = OfParameters(trial, params, None, IfCached.ALLOW)
+            grads = _conjugated(grads, True)
+            supplied = {
+                "value": result[0] if has_aux else result,
+                "grad": grads,
+                "value_fn": lambda values: of_params(values),  # Optax looks at its signature
+            }
+            self._step(params, grads, supplied | extra)
+        return result
+
+    @property
+    def optax_state(self) -> PyTree:
+        """The state as Optax's own tree of arrays. Assigning such a tree stores it."""
+        return self._tree.unflatten([slot.value for slot in self._slots()])
+
+    @optax_state.setter
+    def optax_state(self, state: PyTree) -> None:
+        access.write_all([slot._cell for slot in self._slots()], self._leaves_of(state))
+
+    def _leaves_of(self, state: PyTree) -> list[jax.Array]:
+        leaves, tree = jax.tree.flatten(state)
+        if tree != self._tree:
+            raise MismatchError(
+                f"The optimizer's state has the structure {self._tree}, which is fixed when it is "
+                f"made, but got {tree}."
+            )
+        return leaves
+
+    def _step(self, params: Params, grads: dict[str, jax.Array], extra: dict[str, Any]) -> None:
+        update, values, slots = self._transformation().update, _values(params), self._slots()
+        updates, state = update(grads, self.optax_state, values, **_taken_by(update, extra))
+        for path, param in params.items():
+            if np.ndim(updates[path]) > param.ndim:
+                raise ShapeError(
+                    f"The gradient of {path!r} has the shape {grads[path].shape}, and the variable "
+                    f"has {param.shape}. Only a transformation such as optax.contrib.dpsgd takes a "
+                    "gradient for each example. For this one, take their mean."
+                )
         values = optax.apply_updates(values, updates)
+        new = [values[path] for path in params]
+        new += map(in_dtype_of, slots, self._leaves_of(state))
         written = [*params.values(), *slots, self.step]
-        new = [*(values[path] for path in params), *jax.tree.leaves(state), self.step.value + 1]
-        access.write_all([variable._cell for variable in written], new)
+        access.write_all([variable._cell for variable in written], [*new, self.step.value + 1])
 
     def _current_params(self) -> Params:
         params, now = dict(self._params), variables(self.target, TrainVar)
@@ -133,20 +220,23 @@ class Optimizer(Module):
         return params
 
     def _gradients_by_path(self, grads: PyTree, params: Params) -> dict[str, jax.Array]:
-        pairs = paired_leaves(gradient_structure(self.target), grads, "grads")
-        given = {id(variable): grad for variable, grad in pairs}
+        structure = gradient_structure(self.target)
+        is_part = isinstance(self.target, VariableStack) and isinstance(grads, dict)
+        if is_part and structure.keys() <= grads.keys():  # the rest are for another optimizer
+            grads = {key: grads[key] for key in structure}
+        given = {id(variable): grad for variable, grad in paired_leaves(structure, grads, "grads")}
         by_path = {}
         for path, param in params.items():
             grad, subject = jnp.asarray(unwrap(given[id(param)])), f"the gradient of {path!r}"
-            by_path[path] = checked(grad, param.shape, grad.dtype, None, subject)
+            examples = grad.shape[:1] if grad.shape[1:] == param.shape else ()
+            by_path[path] = checked(grad, examples + param.shape, grad.dtype, None, subject)
         return by_path
 
-    def _transformation(self) -> optax.GradientTransformationExtraArgs:
+    def _transformation(self) -> optax.GradientTransformation:
         """Made anew at each use, so that a changed setting takes effect."""
         if self.factory is None:
-            return optax.with_extra_args_support(self._tx)
-        settings = {name: unwrap(value) for name, value in self.settings.items()}
-        return optax.with_extra_args_support(self.factory(**settings))
+            return self._tx
+        return self.factory(**{name: unwrap(value) for name, value in self.settings.items()})
 
     def _state_types(self, params: Params) -> PyTree:
         types = {path: jax.ShapeDtypeStruct(v.shape, v.dtype) for path, v in params.items()}
@@ -168,7 +258,7 @@ class Optimizer(Module):
         """Have `shard` move each piece of state along with its parameter."""
         params, owners = dict(self._params), [owner for _, owner in self._places]
         for slot, owner in zip((*self._slots(), self.step), (*owners, None), strict=True):
-            cell = _parameter_or_first(owner, params)._cell
+            cell = parameter_or_first(owner, params)._cell
             if cell.home == slot._cell.home:
                 living = [ref for ref in cell.followers if ref() is not None]
                 cell.followers = (*living, weakref.ref(slot))
@@ -189,7 +279,7 @@ def rebuild(optimizer: Optimizer) -> None:
     leaves, optimizer._tree = jax.tree.flatten_with_path(optimizer._state_types(params))
     optimizer.settings = OptimizerSettings(optimizer.settings)
     optimizer._params = tuple(params.items())
-    optimizer._places = tuple((_state_keys(path), _owner(path, params)) for path, _ in leaves)
+    optimizer._places = tuple((state_keys(path), owner_of(path, params)) for path, _ in leaves)
     optimizer._follow_params()
 
 
@@ -205,6 +295,17 @@ def state_fits(optimizer: Optimizer) -> bool:
     return is_stacked or [slot.shape for slot in slots] == [leaf.shape for leaf in expected]
 
 
+def _refuse_lookahead(state: PyTree) -> None:
+    def is_lookahead(part: object) -> bool:
+        return isinstance(part, optax.LookaheadState)
+
+    if any(map(is_lookahead, jax.tree.leaves(state, is_lookahead))):
+        raise StateError(
+            "optax.lookahead needs two copies of the parameters, and a model has one. Use its "
+            "inner optimizer, and keep the slow weights in a copy.deepcopy of the model."
+        )
+
+
 def _find_params(target: Target) -> Params:
     if any(isinstance(leaf, VariableView) for leaf in differentiated_leaves(target)):
         raise StateError("An optimizer cannot train a view. Train its origin with optax.masked.")
@@ -212,6 +313,13 @@ def _find_params(target: Target) -> Params:
     if not params:
         raise StateError("The optimizer's target has no TrainVar, so there is nothing to train.")
     return params
+
+
+def _taken_by(update: Function, extra: dict[str, Any]) -> dict[str, Any]:
+    """Optax goes by a transformation's class, and so drops what `MultiSteps` would pass on."""
+    parameters = inspect.signature(update).parameters if extra else {}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return {name: unwrap(x) for name, x in extra.items() if takes_any or name in parameters}
 
 
 def _conjugated(grads: dict[str, jax.Array], conjugate: bool | None) -> dict[str, jax.Array]:
@@ -227,63 +335,3 @@ def _conjugated(grads: dict[str, jax.Array], conjugate: bool | None) -> dict[str
 
 def _values(params: Params) -> dict[str, jax.Array]:
     return {path: access.read(param._cell) for path, param in params.items()}
-
-
-def _state_keys(path: Sequence[object]) -> tuple[Hashable, ...]:
-    """A leaf's keys in `state`, from its path in JAX's terms."""
-
-    def bare(entry: object) -> Hashable:
-        return next(getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name))
-
-    return tuple(map(bare, path)) or ("value",)
-
-
-def _owner(path: Sequence[object], params: Params) -> str | None:
-    """The parameter that a leaf of the state belongs to. Optax keeps such leaves under its key."""
-    for entry in reversed(path):
-        if isinstance(entry, jax.tree_util.DictKey) and entry.key in params:
-            return entry.key
-    return None
-
-
-def _parameter_or_first(owner: str | None, params: Params) -> Variable:
-    """State that belongs to no parameter, such as a count, goes to the devices of the first."""
-    return params[owner or next(iter(params))]
-
-
-def _as_variables(state: PyTree, params: Params) -> Any:
-    """Optax's state as nested dicts, so that its variables have paths."""
-    root: dict[Hashable, Any] = {}
-    for path, leaf in jax.tree.leaves_with_path(state):
-        *parents, last = _state_keys(path)
-        branch = root
-        for key in parents:
-            branch = branch.setdefault(key, {})
-        branch[last] = _state_variable(leaf, _owner(path, params), params)
-    return _with_var_dicts(root)
-
-
-def _with_var_dicts(state: Any) -> Any:
-    """`state[key] = x` then assigns a value, and warm calls have fewer plain dicts to check."""
-    if not isinstance(state, dict):
-        return state
-    if all(isinstance(item, Variable) for item in state.values()):
-        return VarDict(state)
-    return {key: _with_var_dicts(item) for key, item in state.items()}
-
-
-def _state_variable(leaf: Any, owner: str | None, params: Params) -> Variable:
-    """State in the shape of its parameter is laid out as that is. Any other is replicated."""
-    param = _parameter_or_first(owner, params)
-    is_alike = owner is not None and np.shape(leaf) == param.shape
-    sharding, names = param._layout.sharding, param.axis_names
-    if not is_alike:
-        mesh = sharding.mesh if isinstance(sharding, jax.NamedSharding) else None
-        sharding, names = None if mesh is None else jax.NamedSharding(mesh, jax.P()), None
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        leaf = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
-    else:
-        leaf = placed(jnp.asarray(leaf), sharding)
-    variable = Variable(leaf, axis_names=names, ready_to_trace=True)
-    variable._cell.relayout(variable._layout._replace(sharding=sharding))
-    return variable

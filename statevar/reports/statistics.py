@@ -189,7 +189,7 @@ def _stored(source: Source, filters: Sequence[Filter]) -> Iterator[_Item]:
             has_numbers = entry.is_numeric and not entry.is_key
             read = functools.partial(source.read, path) if has_numbers else None
             yield _Item(describe_entry(entry), read)
-    warn_of_idle_filters(filters, tests.values())
+    warn_of_idle_filters(filters, tests)
 
 
 def _test(entry: Entry, given: Any) -> bool:

@@ -45,7 +45,6 @@ class CachedTrace:
         evict: Callable[[CachedTrace | None, Reason | None], None],
     ) -> None:
         """`held` has the objects in the cache key, and gains the others that a call needs alive."""
-        self.config = _jax.current_config()
         self.program: Program | None = None
         self._name = function_name(recipe.fn)
 
@@ -56,10 +55,11 @@ class CachedTrace:
         call.__name__ = self._name
         in_shardings = argument_shardings(split, recipe.options.get("in_shardings"))
         frame = StagingFrame()
-        with _jax.own_caches(), accepting_own_changes(), listing_code() as run:
+        with accepting_own_changes(), listing_code() as run:
             _jax.renew_caches()  # code that JAX has cached must run again, to be listed
             arguments = list(map(as_placed, split.arrays, in_shardings))
             self._staged, outer = stage(call, arguments, frame)
+        self.config = _jax.current_config()
         self._in_place = frame.in_place
         given = _objects_given(recipe.fn, split)
         me = weakref.ref(self)  # the callbacks must not keep this trace alive in a cycle

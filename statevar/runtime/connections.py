@@ -46,6 +46,8 @@ class Connection(NamedTuple):
     def prepare(self) -> Address:
         """Put the values into the port's form, and say where its array is from now on."""
         port, cells, members = self
+        for cell in cells if port.outputs else ():
+            cell.thaw()
         if port.form is Form.PACK:
             pack = Pack.holding(cells[0])
             if pack is not None and pack.members == members:

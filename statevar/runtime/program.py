@@ -101,6 +101,11 @@ class Program:
         with retrace_allowed():
             return self.run(arguments)
 
+    def run_with(self, compiled: jax.stages.Compiled) -> None:
+        """Use what was compiled from `lower` in place of the jitted function."""
+        self.executable = compiled  # type: ignore[assignment]
+        self._types_are_stable = self._can_use_fast_path = False
+
     def lower(self, arguments: Sequence[object]) -> jax.stages.Lowered:
         with retrace_allowed():
             return self.executable.lower(*self._constants, *self._input_types(), *arguments)

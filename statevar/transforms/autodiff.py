@@ -17,11 +17,9 @@ from statevar.core.variable import Variable
 from statevar.engine.arguments import Args, Kwargs, as_tuple
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import TraceFrame, commit
-from statevar.engine.selection import Selection, differentiated_leaves, is_variable
-from statevar.errors import StateError
+from statevar.engine.selection import Selection, check_target, is_variable
 from statevar.graph import trees
 from statevar.graph.callables import Function, Recipe
-from statevar.graph.dropped import dropped_members
 from statevar.graph.logs import is_plain_container
 from statevar.graph.paths import Target
 from statevar.graph.structure import flatten, map_in_order
@@ -124,7 +122,7 @@ class _Call(_Run):
             self.jax_options["allow_int"] = options["allow_int"]
         positions = _positions(self._argnums, len(args))
         if self._has_wrt:
-            _check_target(wrt)
+            check_target(wrt)
         _warn_of_shared_arguments(args, kwargs, positions)
 
         def call(tree: PyTree) -> object:
@@ -161,23 +159,6 @@ def _positions(argnums: Argnums, count: int) -> tuple[int, ...]:
     if len(set(positions)) < len(positions):
         raise ValueError(f"argnums={argnums} names an argument twice.")
     return positions
-
-
-def _check_target(wrt: Target) -> None:
-    leaves = differentiated_leaves(wrt)
-    for leaf in leaves:
-        if not isinstance(leaf, Variable):
-            raise TypeError(
-                f"wrt takes variables, modules and containers of them, not {type(leaf).__name__}."
-                " Pass the variable itself, not its .value; for arguments use argnums."
-            )
-    for dropped in dropped_members(wrt):
-        warn(dropped.message)
-    if not leaves:
-        raise StateError(
-            "wrt has nothing to differentiate. A module gives only its TrainVars; "
-            "for others pass sv.variables(module, filter)."
-        )
 
 
 def _warn_of_shared_arguments(args: Args, kwargs: Kwargs, positions: Sequence[int]) -> None:

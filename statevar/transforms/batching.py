@@ -163,7 +163,7 @@ def _lane_indices(length: int, arrays: list[jax.Array], axes: list[int]) -> Any:
                 on_mesh: Any = sharding if isinstance(array, _jax.Tracer) else array.sharding
                 spec = on_mesh.update(spec=jax.P(sharding.spec[axis]))
                 return jax.sharding.reshard(jnp.arange(length, dtype=np.uint32), spec)
-    return np.arange(length, dtype=np.uint32)
+    return (jnp if jax.export.is_symbolic_dim(length) else np).arange(length, dtype=np.uint32)
 
 
 def _length(array: jax.Array, axis: int) -> int:

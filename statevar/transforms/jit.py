@@ -16,13 +16,15 @@ from statevar import _jax
 from statevar._jax import EAGER, current_trace
 from statevar.core.access import all_or_nothing
 from statevar.core.cell import epochs
-from statevar.core.frames import current_frame, innermost
+from statevar.core.frames import Frame, current_frame, innermost
 from statevar.engine.arguments import Args, ById, Kwargs, Split, mark_static
 from statevar.engine.capture import caching
 from statevar.engine.watching.guards import Reason
+from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe, is_method
 from statevar.graph.walk import is_stateful
 from statevar.pickles import public
+from statevar.runtime.ahead_of_time import Lowered, LoweredCall
 from statevar.runtime.cached_trace import CachedTrace
 from statevar.runtime.executable import StaleConfig
 from statevar.runtime.jit_options import chosen_arguments
@@ -79,8 +81,32 @@ class Jitted(Transformed, Generic[P, R]):
                             pass
             return self._call_cold(args, kwargs)
         except Exception as error:
+            if isinstance(error, FloatingPointError):
+                self._raise_at_its_line(args, kwargs)
             hide_frames(error)
             raise
+
+    @api_boundary
+    def _raise_at_its_line(self, args: Args, kwargs: Kwargs) -> None:
+        """As `jax.jit` does under `jax.debug_nans`, run the function again without compiling."""
+        leaves = jax.tree.leaves((args, kwargs), is_stateful)
+        was_donated = any(
+            isinstance(x, jax.Array) and not isinstance(x, _jax.Tracer) and x.is_deleted()
+            for x in leaves
+        )
+        if _jax.is_staging() or _jax.jit_is_disabled() or was_donated:
+            return
+        try:
+            # A loop shows the line in its body only if it runs in Python.
+            with Frame(), jax.disable_jit(self._serves_many_functions):
+                self.recipe.fn(*args, **kwargs)
+        except FloatingPointError as error:
+            raise error from error.__cause__
+        except StateError:  # not all that can be staged can run eagerly
+            return
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._is_method = True  # whatever its first parameter is called
 
     def _signature(
         self, args: Args, kwargs: Kwargs, held: list[object]
@@ -175,9 +201,13 @@ class Jitted(Transformed, Generic[P, R]):
 
     @api_boundary
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """The program for these arguments, to inspect. Variables are among its inputs."""
-        trace, arrays = self._trace_for(args, kwargs, [])
-        return trace.compiled().lower(arrays)
+        """The program for these arguments or their types. Variables are among its inputs.
+
+        What its `compile()` gives is called as this function is. It raises if the model changes.
+        """
+        held: list[object] = []
+        trace, arrays = self._trace_for(args, kwargs, held)
+        return Lowered(trace, arrays, LoweredCall(self._split, self._static, args, kwargs, held))
 
     def clear_cache(self) -> None:
         """Forget every trace, so that the next call sees Python state that is not watched."""
@@ -208,7 +238,7 @@ class _BoundJitted(functools.partial[Any]):
         return inspect.signature(types.MethodType(self.func, self.args[0]))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return self.__func__.lower(self.__self__, *args, **kwargs)
+        return self.__func__.lower(self.__self__, *args, **kwargs)._bound_to(self.__self__)
 
     def clear_cache(self) -> None:
         self.__func__.clear_cache()

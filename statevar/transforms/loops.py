@@ -141,7 +141,8 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
     inputs = Split(xs).check("loop input")
     sliced = splittable_cells([leaf for leaf in inputs.leaves if is_stateful(leaf)])
     length = _length(options.length, inputs.arrays, sliced)
-    if _jax.jit_is_disabled() and length:
+    has_steps = length != 0  # a symbol has no truth value
+    if _jax.jit_is_disabled() and has_steps:
         return _scan_in_python(f, options, init, inputs, sliced, length)
     carry = Carry(init, sliced)
     count = len(carry.arrays)
@@ -174,6 +175,7 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
         return (new_state, like(outputs[:count], carry_arrays)), (new_rows, outputs[count:])
 
     loop: Function = scan_with_bar if options.progress_bar else jax.lax.scan
+    loop = _scan_of_symbolic_length if jax.export.is_symbolic_dim(length) else loop
     with jax.disable_jit(False):  # JAX's own Python loop cannot give the results of no steps
         (state, arrays), (stacked, ys) = loop(
             jax.checkpoint(body, prevent_cse=False) if options.remat else body,
@@ -184,13 +186,26 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
             unroll=options.unroll,
         )
     commit(dict(zip((*carried, *written_by_row), (*state, *stacked), strict=True)))
-    change_modes(staged.mode_changes if length else [])
+    change_modes(staged.mode_changes if has_steps else [])
     _, ys = staged.blueprint.build([*arrays, *ys], [None] * count + [0] * len(ys))
-    return (carry.final(arrays) if length else carry.split.join(arrays)), ys
+    return (carry.final(arrays) if has_steps else carry.split.join(arrays)), ys
+
+
+def _scan_of_symbolic_length(
+    body: Function, init: PyTree, xs: PyTree, *, length: Any, **options: Any
+) -> PyTree:
+    """`lax.scan` takes such a length only as that of an array."""
+    steps = jnp.arange(length), xs
+    return jax.lax.scan(lambda carry, step: body(carry, step[1]), init, steps, **options)
+
+
+def _as_length(given: Any) -> Any:
+    """Under `jax.export`, a length may be a symbol."""
+    return given if jax.export.is_symbolic_dim(given) else operator.index(given)
 
 
 def _length(given: int | None, arrays: Arrays, sliced: list[Cell]) -> int:
-    lengths: list[tuple[object, int]] = [] if given is None else [("length", operator.index(given))]
+    lengths: list[tuple[object, int]] = [] if given is None else [("length", _as_length(given))]
     lengths += [(cell, access.typed(cell).aval.shape[checked_axis(cell, 0)]) for cell in sliced]
     for array in arrays:
         if not np.ndim(array):
@@ -331,7 +346,7 @@ def fori_loop(
         lower = jnp.asarray(lower, jnp.result_type(lower, upper))
         _, _, result = _while((body_fun,), "fori_loop", (lower, upper, init_val))
         return result
-    length = max(operator.index(upper) - operator.index(lower), 0)
+    length = _jax.at_least_zero(_as_length(upper) - _as_length(lower))
     options = _ScanOptions(_with_counter, length, unroll=unroll or 1)
     (_, result), _ = _scan((body_fun,), options, (lower, init_val), None)
     return result

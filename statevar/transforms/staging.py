@@ -1,12 +1,13 @@
-"""The transforms that only stage a function: `remat`, `eval_shape` and `make_jaxpr`."""
+"""The transforms that only stage a function: `remat`, `checkify`, `eval_shape` and `make_jaxpr`."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.experimental import checkify as jax_checkify
 
 from statevar import _jax
 from statevar.core import access
@@ -108,6 +109,43 @@ def remat(
 
     run = cached_when_eager(checkpointed, static_argnums=positions, static_argnames=names)
     return Transformed(Recipe(remat, fun, options), run)
+
+
+@public
+@keeps_parameters
+def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_checks) -> Function:
+    """As `jax.experimental.checkify.checkify`: the result is `(error, output)`.
+
+    The function runs to its end even if a check fails, so its writes are kept either way.
+
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        errors: Which of JAX's sets of checks to make, such as `checkify.float_checks`.
+
+    Examples:
+        >>> from jax.experimental import checkify
+        >>> level = sv.Variable(1.0)
+        >>> def drain(amount):
+        ...     level.value -= amount
+        ...     checkify.check(level >= 0, "empty")
+        >>> error, _ = sv.checkify(drain)(3.0)
+        >>> print(error.get(), level.value)
+        empty (`check` failed) -2.0
+    """
+    if fun is None:
+        return functools.partial(checkify, errors=errors)
+
+    def run(*args: object, **kwargs: object) -> object:
+        # As in JAX, the arguments are closed over, so they may be anything.
+        staged, _outer = stage(named(lambda: fun(*args, **kwargs), function_name(fun)), [])
+        values = [access.read(cell) for cell in staged.reads]
+        checked = jax_checkify.checkify(staged.on_lists, frozenset(errors))
+        error, (state, outputs) = checked(values, [])
+        commit(dict(zip(staged.writes, state, strict=True)))
+        change_modes(staged.mode_changes)
+        return error, staged.blueprint.build(outputs)
+
+    return Transformed(Recipe(checkify, fun, {"errors": errors}), run)
 
 
 @public

@@ -8,6 +8,8 @@ import numpy as np
 
 from tests.differential.programs import DERIVATIVES, LANES, STEPS, TWO_BODIES, VIEWS
 
+ONCE = ("jit", "jit_of_dict", "remat", "plain_jit", "plain_cond", "plain_checkpoint")
+
 
 @dataclasses.dataclass
 class Config:
@@ -90,7 +92,7 @@ def _step(statement, state, x, config, lane):
     kind, first, *_ = statement
     if not isinstance(first, list):
         return _simple(kind, first, state, x, config)
-    if kind in ("jit", "jit_of_dict", "remat") or (kind == "if_training" and config.training):
+    if kind in ONCE or (kind == "if_training" and config.training):
         return run(first, state, x, config, lane)
     if kind in ("attempt", "if_training"):
         return state, x

@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 import statevar as sv
+from statevar import _jax
 from statevar._jax import fingerprint
 from statevar.core import access
-from statevar.engine.watching import guards, of_data, reads
+from statevar.engine.watching import guards, of_code, of_data, places, reads
 from statevar.graph import structure
 from statevar.runtime import buffers, executable, ports
 from statevar.transforms import batching
@@ -100,7 +101,7 @@ def check(case):
         assert_same(actual, expected)
 
 
-def search(count, phases, seed, tried=None):
+def search(count, phases, seed, tried=None, settings=tuple(python_state.SETTINGS)):
     """`tried` gains each case before it is checked."""
     tried = [] if tried is None else tried
 
@@ -113,7 +114,7 @@ def search(count, phases, seed, tried=None):
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(programs.cases)
+    @hypothesis.given(programs.cases(settings))
     def law(case):
         tried.append(case)
         check(case)
@@ -149,13 +150,19 @@ FAULTS = {
     "nothing is polled": (guards, "compile_poll", lambda *_: lambda: True),
     "globals are not watched": (reads, "_read_globals", lambda survey, ran: None),
     "NumPy contents are not watched": (of_data, "_follow_array", lambda *_: None),
-    "classes are not watched": (of_data, "read_class_member", lambda *_: None),
+    "classes are not watched": (of_code, "COMPUTED_ATTRIBUTE", places.CLASS),
+    "JAX keeps old values": (_jax, "forget_values", lambda: None),
     "dicts are sorted": (structure.Structure, "is_sorted", lambda self: True),
     "a write is dropped": (access, "write_all", _dropping_a_write),
     "lanes share a key": (batching, "fork", _same_key_for_all),
     "a pack misses an assignment": (buffers.Row, "release", lambda self: None),
     "a read array is donated": (buffers.Owned, "share", lambda self, cell: self.array),
     "executables are mixed up": (fingerprint.Fingerprint, "_value", _blind_to_numbers),
+}
+#: A fault in one kind of guard shows only if the setting is kept in such a place.
+SHOWN_BY = {
+    "NumPy contents are not watched": ["numpy"],
+    "classes are not watched": ["class attribute"],
 }
 
 
@@ -166,6 +173,12 @@ def test_the_search_catches_a_planted_fault(fault, monkeypatch):
     monkeypatch.setattr(*FAULTS[fault])
     tried = []
     with pytest.raises((AssertionError, RuntimeError, pytest.fail.Exception)):
-        search(1000, [hypothesis.Phase.generate], seed=0, tried=tried)
+        search(
+            1000,
+            [hypothesis.Phase.generate],
+            seed=0,
+            tried=tried,
+            settings=SHOWN_BY.get(fault, ["global"]),
+        )
     monkeypatch.undo()
     check(tried[-1])  # so it was the fault that made this program fail

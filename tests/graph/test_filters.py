@@ -96,3 +96,11 @@ def test_linen_classes():
     assert list(sv.variables(target, linen.Sequential, "*bias")) == ["1.params.layers_0.bias"]
     with pytest.warns(sv.StateWarning, match="inside a Linen module"):
         sv.variables(target, linen.Dense)
+
+
+@pytest.mark.parametrize("given", [sv.Not("encodr.*"), ("encoder.*", "haed.*")])
+def test_a_misspelt_glob_within_a_filter_is_pointed_out(given):
+    model = {"encoder": Gain(), "head": Gain()}
+    with pytest.warns(sv.StateWarning, match="Did you mean"):
+        sv.variables(model, given)
+    assert len(sv.variables(model, sv.Not(("decoder.*", "*.bias")))) == 4

@@ -1,9 +1,12 @@
 """Weights that would never be trained or saved are pointed out, and nothing else is."""
 
+import collections
+
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -107,3 +110,25 @@ def test_a_filtered_optimizer_goes_on_after_a_layer_has_moved_or_gone():
     with pytest.warns(sv.StateWarning, match="has left"):
         optimizer.update({"w": 1.0, "head.w": 1.0})
     assert m.w.value == 0.5
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda x: collections.UserDict(a=x),
+        lambda x: collections.UserList([x]),
+        lambda x: np.array([x]),
+    ],
+)
+def test_other_containers(hold):
+    with pytest.warns(sv.StateWarning, match="Layer inside a .* has no path"):
+        sv.variables(Layer(held=hold(Layer())))
+
+
+def test_saving_and_restoring_notice_a_replaced_layer(tmp_path):
+    m = Layer(head=Layer())
+    chosen = sv.variables(m)
+    m.head = Layer()
+    for use in (sv.save, sv.restore):
+        with pytest.warns(sv.StateWarning, match="has left the Layer"):
+            use(tmp_path / "c", chosen)

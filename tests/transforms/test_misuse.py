@@ -32,14 +32,14 @@ def test_writing_under_plain_jax(name, inside):
     assert v == 2
 
 
-@INSIDE
+@pytest.mark.parametrize("inside", [lambda f: f, lambda f: lambda: sv.grad(lambda _: f())(1.0)])
 @pytest.mark.parametrize("name", FREEZING)
 def test_reading_where_jax_would_freeze(name, inside):
     v = sv.Variable(2.0)
     warm = sv.jit(lambda x: x * v)
     warm(1.0)
     for read in (lambda x: x * v, lambda x: x * jnp.sin(v), warm):
-        with pytest.raises(sv.TraceError, match="freeze"):
+        with pytest.raises(sv.TraceError, match=r"freeze.*Put sv\.jit around"):
             inside(functools.partial(FREEZING[name], read))()
 
 

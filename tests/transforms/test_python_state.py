@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 
 import statevar as sv
@@ -333,9 +334,11 @@ def test_what_the_function_itself_changes_causes_no_trace(setup, statement):
 
 def test_a_count_that_is_read_is_still_watched_between_calls():
     scope, jitted = counted("n = 0", "global n; n += 1; x *= n")
-    assert jitted(1.0) == 1
+    with pytest.warns(sv.StateWarning, match="computes with it"):
+        assert jitted(1.0) == 1
     scope["n"] = 10
-    assert jitted(1.0) == 11
+    with pytest.warns(sv.StateWarning, match="computes with it"):
+        assert jitted(1.0) == 11
 
 
 @pytest.mark.parametrize(
@@ -567,3 +570,38 @@ def test_a_long_log_is_not_searched_again():
     assert Counting.looked_at == 0
     model.logs["loss"].append(sv.TrainVar(1.0))
     assert len(step()) == 2
+
+
+@pytest.mark.parametrize(
+    ("setup", "statement", "read"),
+    [
+        ("", "global k; k += 1", "k"),
+        ("", "cfg.epoch += 1", "cfg.epoch"),
+        ("d = {'t': 0}", "d['t'] += 1", "d['t']"),
+    ],
+)
+def test_a_count_that_the_function_computes_with_is_pointed_out(setup, statement, read):
+    scope = script(setup, f"def f(x):\n    {statement}\n    return x / {read}")
+    with pytest.warns(sv.StateWarning, match="and computes with it"):
+        sv.jit(scope["f"])(1.0)
+    scope = script(setup, f"def f(x):\n    {statement}\n    print('trace', {read})\n    return x")
+    assert sv.jit(scope["f"])(1.0) == 1
+
+
+def test_the_arrays_of_a_librarys_object_are_watched():
+    weights = scipy.sparse.csr_matrix(np.eye(2))
+    total = sv.jit(lambda: jnp.sum(weights.toarray()))
+    assert total() == 2
+    weights.data[0] = 0
+    assert total() == 1
+
+
+def test_a_method_whose_self_has_another_name():
+    class Trainer:
+        gain = 2.0
+
+        @sv.jit
+        def step(trainer, x):
+            return trainer.gain * x
+
+    assert Trainer().step(1.0) == 2

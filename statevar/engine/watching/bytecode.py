@@ -29,6 +29,8 @@ class Use:
         is_measured: Whether its `len` is taken.
         is_optional: Whether the code copes with its absence, as `hasattr` does.
         is_changed: Whether the code itself assigns or adds to it.
+        is_counted: Whether it does so with an operator such as `+=`.
+        is_computed_with: Whether it escapes to anything but a line of text.
     """
 
     attributes: dict[str, Use] = dataclasses.field(default_factory=dict)
@@ -38,6 +40,8 @@ class Use:
     is_measured: bool = False
     is_optional: bool = False
     is_changed: bool = False
+    is_counted: bool = False
+    is_computed_with: bool = False
 
     def attribute(self, name: str) -> Use:
         return self.attributes.setdefault(name, Use())
@@ -53,7 +57,7 @@ class Use:
         return any(use.is_optional for use in self.attributes.values())
 
     def merge(self, other: Use) -> None:
-        for flag in ("escapes", "is_reflected", "is_measured", "is_optional", "is_changed"):
+        for flag in _FLAGS:
             if getattr(other, flag):
                 setattr(self, flag, True)
         for name, use in other.attributes.items():
@@ -66,6 +70,9 @@ class Use:
         yield from self.attributes.items()
         for use in (*self.attributes.values(), *self.items.values()):
             yield from use.below()
+
+
+_FLAGS = [field.name for field in dataclasses.fields(Use) if field.default is False]
 
 
 @dataclasses.dataclass
@@ -87,6 +94,8 @@ class Uses:
 
 #: Calling one of these adds to a container, and reads nothing of it.
 ADDING = frozenset({"add", "append", "appendleft", "extend"})
+#: A statement that calls one of these only shows the values in it.
+_SHOWING = frozenset({"debug", "info", "print", "repr", "str", "warning", "write"}) | ADDING
 #: These functions may read any attribute of their first argument.
 _REFLECTING = frozenset(
     {"asdict", "astuple", "deepcopy", "dir", "getattr", "hasattr", "replace", "repr", "str", "vars"}
@@ -170,6 +179,7 @@ class _Parser:
     def __init__(self, code: types.CodeType, lines: frozenset[int]) -> None:
         #: The chains of the statement so far whose values were passed on.
         self._escaped: list[Use] = []
+        self._is_showing = False
         self._rest = collections.deque(_tokens(code, lines))
         self.uses = Uses(collections.defaultdict(Use), collections.defaultdict(Use), Use(), [])
         scopes = {"global": self.uses.of_globals, "variable": self.uses.of_variables}
@@ -198,6 +208,7 @@ class _Parser:
                 self.uses.imports.append(value)
             if kind == "end" or kind.startswith("set"):
                 self._escaped.clear()
+                self._is_showing = False
             callee = ""
         self.uses.of_results.is_reflected |= "attrgetter" in code.co_names
         if "globals" in code.co_names:  # as in `globals()["rate"]`
@@ -241,6 +252,7 @@ class _Parser:
             is_bare = False
         if not self._is_only_changed(use, start if is_bare else None):
             self._end(use, callee)
+        self._is_showing |= name in _SHOWING
         return name
 
     def _is_only_changed(self, use: Use, bare: _Token | None) -> bool:
@@ -250,8 +262,11 @@ class _Parser:
             taken = self._take("copy", "attribute")
         if taken:
             use.attribute(taken[-1]).is_changed = True
-        elif (key := self._take_assigned_key()) is not None:
+            use.attribute(taken[-1]).is_counted |= len(taken) > 1
+        elif (key := self._take_key("set item")) is not None:
             use.is_changed = use.item(key).is_changed = True
+        elif (key := self._take_key("copy", "copy", "item")) is not None:
+            use.is_changed = use.item(key).is_changed = use.item(key).is_counted = True
         elif self._is_next("variable", "set item"):
             use.is_changed = True
         elif self._is_next("variable", "copy", "copy", "item"):
@@ -259,13 +274,10 @@ class _Parser:
         else:
             ahead = self._ahead(3)
             is_stored = bare is not None and ahead[2] == (f"set {bare.kind}", bare.value)
-            return is_stored and self._is_next("constant", "in place")
+            if not (is_stored and self._is_next("constant", "in place")):
+                return False
+            use.is_counted = True
         return True
-
-    def _take_assigned_key(self) -> int | str | None:
-        """The key in `x["rate"] = 1` or in `x["calls"] += 1`."""
-        key = self._take_key("set item")
-        return self._take_key("copy", "copy", "item") if key is None else key
 
     def _take_constant_argument(self, before: int) -> int | str | None:
         """The key in `get("rate")` or `getattr(x, "rate", 1)`, but not in `get("w" + suffix)`."""
@@ -285,4 +297,5 @@ class _Parser:
         else:
             self._escaped.append(use)
             use.escapes = True
+            use.is_computed_with |= not self._is_showing
             use.is_reflected |= callee in _REFLECTING

@@ -192,6 +192,10 @@ class Items(Expectation):
         return len(items) == len(self._each) and all(each.holds(item) for each, item in pairs)
 
     def change(self, value: Any) -> str:
+        if isinstance(value, dict) and 2 * len(value) == len(self._each):
+            for (key, item), each in zip(dict.items(value), self._each[len(value) :], strict=True):
+                if not each.holds(item):
+                    return f"has an item {reprlib.repr(key)} that {each.change(item)}"
         return "has other items"
 
     def renewed(self, value: Any, refer: Refer) -> Expectation:

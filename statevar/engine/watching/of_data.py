@@ -161,6 +161,9 @@ def _follow_object(survey: Survey, found: Found, use: Use) -> None:
     is_reflected = unknown.is_reflected and (is_of_users_class or not callable(obj))
     if use.is_reflected or is_pytree or (is_reflected and not isinstance(obj, types.ModuleType)):
         _read_all_attributes(survey, found)
+    if not is_of_users_class:  # a library computes with these, as SciPy does with a sparse matrix
+        for name in (name for name, value in own.items() if is_compared_array(value)):
+            survey.read(found, places.OWN_ATTRIBUTE, name, ESCAPED)
     has_keys = _is_library_mapping(obj) and hasattr(cls, "__getattr__")
     if own or is_of_users_class or has_keys or unknown.has_optional():
         for name, of_attribute in unknown.attributes.items():

@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from statevar.core.user_code import is_users
+from statevar.core.user_code import is_users, warn
 from statevar.core.watch import MEMBERS, Reading
 from statevar.engine.changes import Observation
 from statevar.engine.watching.bytecode import ADDING, Use
@@ -64,6 +64,12 @@ def reads_of(
         _finish(survey)
         # Code that was found to matter has chains of its own, which may pass any of the objects.
         if run.assumptions == assumptions:
+            for counter in survey.counters_in_use():
+                warn(
+                    f"The function changes {counter} and computes with it. That happens only while "
+                    "it is traced, so every call or step gets the same number. Keep the number in "
+                    "an sv.Variable."
+                )
             return Reads(survey.guards, searches, _kept_code(survey, ran))
 
 

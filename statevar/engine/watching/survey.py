@@ -57,6 +57,8 @@ class Survey:
         self._read: dict[Hashable, tuple[Guard, Found]] = {}
         #: By the id of an object, where the guards on its parts start.
         self._starts: dict[int, Found] = {}
+        self._counted: set[Hashable] = set()
+        self._computed_with: set[Hashable] = set()
         self._followed: dict[tuple[int, int], Use] = {}
 
     def root(self, obj: object, name: object = None) -> Found:
@@ -78,6 +80,10 @@ class Survey:
     ) -> None:
         """Guard one step from `parent`, and go on to what the code does with the result."""
         name = id(parent.place), step, type(key), key
+        if use.is_counted:
+            self._counted.add(name)
+        if use.is_computed_with:
+            self._computed_with.add(name)
         if name not in self._read:
             value = step.take(parent.value, key)
             if is_polled and use.is_only_changed() and _is_data(value):
@@ -89,6 +95,13 @@ class Survey:
         self.follow(found, use)
         if key in self.uses.assumed_names:
             self.follow(found, ASSUMED)
+
+    def counters_in_use(self) -> list[Guard]:
+        """The numbers that the code counts up and computes with: `self.t += 1; x / self.t`."""
+        both = (self._read[name] for name in self._counted & self._computed_with)
+        return [
+            guard for guard, found in both if guard.is_polled and type(found.value) in (int, float)
+        ]
 
     def _new_guard(self, guard: Guard, value: object) -> tuple[Guard, Found]:
         self.guards.append(guard)

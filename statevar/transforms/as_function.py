@@ -1,0 +1,158 @@
+"""`as_function`: a function of variables as a function of its parameters, for solvers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from statevar.core import access
+from statevar.core.arraylike import unwrap
+from statevar.core.cell import Binding, Cell
+from statevar.core.frames import IfCached, peek, resolve
+from statevar.core.variable import Variable
+from statevar.core.view import VariableView
+from statevar.core.watch import OpenToJax
+from statevar.engine.changes import UndoingFrame
+from statevar.engine.lanes import values_of_outer
+from statevar.engine.selection import (
+    check_target,
+    differentiated_leaves,
+    gradient_structure,
+    is_variable,
+    paired_leaves,
+)
+from statevar.errors import ShapeError, StateError
+from statevar.graph import trees
+from statevar.graph.callables import Function, function_name
+from statevar.graph.paths import Target
+from statevar.graph.trees import PyTree
+from statevar.pickles import public
+from statevar.transforms.wrapper import api_boundary, require_callable
+
+
+@public
+@api_boundary
+def as_function(fn: Function, wrt: Target, *, flat: bool = False) -> tuple[OfParameters, PyTree]:
+    """Turn `fn` into `f(params, *args)`, for SciPy, solvers and samplers. It changes no variable.
+
+    Every other variable is read as it is at the call, and what `fn` assigns is dropped.
+
+    Args:
+        fn: The function.
+        wrt: A target. The parameters are the variables that `grad(wrt=wrt)` would pick.
+        flat: Whether the parameters are one vector, in the order of `ravel_pytree`.
+
+    Returns:
+        `f` and the current parameters, which have the structure of a gradient unless `flat`.
+        `f.assign(params)` stores a result in the variables.
+
+    Examples:
+        >>> w, goal = sv.TrainVar(1.0), sv.Parameter(3.0)
+        >>> f, params = sv.as_function(lambda: (w - goal) ** 2, w)
+        >>> f.assign(params - jax.grad(f)(params) / 2)
+        >>> print(w.value)
+        3.0
+    """
+    require_callable(fn, "as_function")
+    check_target(wrt)
+    seen: set[int] = set()
+    for variable in differentiated_leaves(wrt):
+        if id(variable) in seen:
+            raise StateError(f"wrt has {variable._cell} twice. Give each variable once.")
+        seen.add(id(variable))
+    params = trees.map_leaves(_parameter, gradient_structure(wrt), is_variable)
+    if not flat:
+        return OfParameters(fn, wrt, None), params
+    vector, unravel = ravel_pytree(params)
+    return OfParameters(fn, wrt, _Unflattening(unravel, vector.shape, vector.dtype)), vector
+
+
+def _parameter(variable: Variable) -> jax.Array:
+    return variable.value if isinstance(variable, VariableView) else access.read(variable._cell)
+
+
+class _Unflattening:
+    def __init__(self, unravel: Function, shape: tuple[int, ...], dtype: Any) -> None:
+        self._unravel, self._shape, self._dtype = unravel, shape, dtype
+
+    def __call__(self, vector: Any) -> PyTree:
+        vector = unwrap(vector)
+        if isinstance(vector, dict) or np.shape(vector) != self._shape:
+            given = "a dict" if isinstance(vector, dict) else f"the shape {np.shape(vector)}"
+            raise ShapeError(
+                f"With flat=True the parameters are one vector of shape {self._shape}, but got "
+                f"{given}. For several vectors, use jax.vmap."
+            )
+        return self._unravel(jnp.asarray(vector, self._dtype))  # SciPy gives float64
+
+
+class OfParameters:
+    """What `as_function` makes."""
+
+    def __init__(
+        self,
+        fn: Function,
+        wrt: Target,
+        unflatten: Callable[[Any], PyTree] | None,
+        if_cached: IfCached = IfCached.FREEZE,
+    ) -> None:
+        self._if_cached = if_cached
+        self._fn, self._wrt, self._unflatten = fn, wrt, unflatten
+        self._open_to_jax = OpenToJax()
+        self.__name__ = function_name(fn)
+
+    @api_boundary
+    def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
+        pairs = self._paired(params)
+        frame = _ParameterFrame([variable for variable, _ in pairs], self._if_cached)
+        frame.open_to_jax = self._open_to_jax if self._if_cached is IfCached.FREEZE else None
+        with frame:
+            _assign(pairs)
+            return values_of_outer(self._fn(*args, **kwargs), frame.opened)
+
+    @api_boundary
+    def assign(self, params: PyTree) -> None:
+        """Store parameters in their variables, all of them or none."""
+        with access.all_or_nothing():
+            _assign(self._paired(params))
+
+    def _paired(self, params: PyTree) -> list[tuple[Variable, Any]]:
+        tree = params if self._unflatten is None else self._unflatten(params)
+        return list(paired_leaves(gradient_structure(self._wrt), tree, "params"))
+
+    def __repr__(self) -> str:
+        return f"sv.as_function({self.__name__})"
+
+
+def _assign(pairs: list[tuple[Variable, Any]]) -> None:
+    # Views come last, since each assigns a part of what may be another parameter.
+    for variable, value in sorted(pairs, key=lambda pair: isinstance(pair[0], VariableView)):
+        if isinstance(variable, VariableView):
+            variable.value = value
+        else:
+            access.write(variable._cell, value)
+
+
+class _ParameterFrame(UndoingFrame):
+    """It has the parameters, and fetches any other variable even from beyond plain JAX."""
+
+    commits = False
+
+    def __init__(self, parameters: list[Variable], if_cached: IfCached) -> None:
+        super().__init__()
+        self._if_cached = if_cached
+        for variable in parameters:
+            if not isinstance(variable, VariableView):  # its old value is never read
+                outer = peek(variable._cell, self.parent)
+                self.bindings[variable._cell] = Binding(None, outer.aval, outer.layout)
+
+    def takes(self, cell: Cell) -> bool:
+        return cell.born < self.opened
+
+    def outer_binding(self, cell: Cell, writing: bool) -> Binding:
+        return resolve(cell, False, self.parent, self.outer_trace, self._if_cached)

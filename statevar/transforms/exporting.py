@@ -1,0 +1,110 @@
+"""`export`: a function of variables as a program that runs without statevar."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from statevar.core import access
+from statevar.core.cell import Binding, Cell
+from statevar.core.frames import IfCached, resolve
+from statevar.engine.arguments import Args, Kwargs
+from statevar.engine.capture import named
+from statevar.engine.changes import UndoingFrame
+from statevar.engine.lanes import values_of_outer
+from statevar.errors import TraceError
+from statevar.graph.callables import Function, function_name
+from statevar.graph.filters import variables
+from statevar.graph.paths import Target
+from statevar.graph.walk import is_stateful
+from statevar.pickles import public
+from statevar.transforms.jit import jit
+from statevar.transforms.pure import pure
+from statevar.transforms.wrapper import api_boundary, require_callable
+
+
+@public
+def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.export.Exported]:
+    """As `jax.export.export`: call the result with arguments, or their types, to get an `Exported`.
+
+    Args:
+        fn: The function.
+        target: With a target, what is exported is `pure(fn, target)`, from `(values, *args)` to
+            `(new_values, output)`. The types of the values are the variables' own, unless a dict of
+            them is given before the arguments. With None, the current values are built in, the
+            signature is that of `fn`, and it may assign no variable.
+        **options: As in `jax.export.export`, such as `platforms`.
+
+    Examples:
+        >>> gain = sv.Parameter(2.0)
+        >>> any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), jnp.float32)
+        >>> exported = sv.export(lambda x: gain * x, None)(any_length)
+        >>> print(exported.call(jnp.ones(3)))
+        [2. 2. 2.]
+    """
+    require_callable(fn, "export")
+
+    @api_boundary
+    def for_arguments(*args: Any, **kwargs: Any) -> jax.export.Exported:
+        for leaf in filter(is_stateful, jax.tree.leaves((args, kwargs), is_stateful)):
+            raise TypeError(
+                f"An exported function takes only arrays, but got a {type(leaf).__name__}. Close "
+                "over it, as in sv.export(lambda x: model(x), model)."
+            )
+        staged = jit(fn)  # so that plain JAX inside may read variables
+        if target is None:
+            program = _with_values_built_in(staged)
+        else:
+            program = pure(staged, target)
+            types = {path: _type_of(v._cell) for path, v in variables(target).items()}
+            args = args if _starts_with_values(fn, types, args, kwargs) else (types, *args)
+        jitted = jax.jit(named(program, function_name(fn)))
+        return jax.export.export(jitted, **options)(*args, **kwargs)
+
+    return for_arguments
+
+
+def _type_of(cell: Cell) -> jax.ShapeDtypeStruct:
+    binding = access.typed(cell)
+    return jax.ShapeDtypeStruct(
+        binding.aval.shape, binding.aval.dtype, sharding=binding.layout.sharding
+    )
+
+
+def _starts_with_values(fn: Function, types: dict[str, Any], args: Args, kwargs: Kwargs) -> bool:
+    if not args or not isinstance(args[0], dict) or args[0].keys() != types.keys():
+        return False
+    try:
+        inspect.signature(fn).bind(*args[1:], **kwargs)
+    except TypeError:  # so the dict is an argument of `fn`, with the same keys by chance
+        return False
+    return True
+
+
+def _with_values_built_in(fn: Function) -> Function:
+    def program(*args: Any, **kwargs: Any) -> object:
+        with _ConstantFrame() as frame:
+            return values_of_outer(fn(*args, **kwargs), frame.opened)
+
+    return program
+
+
+class _ConstantFrame(UndoingFrame):
+    commits = False
+
+    def takes(self, cell: Cell) -> bool:
+        return cell.born < self.opened
+
+    def bind(self, cell: Cell, writing: bool) -> Binding:
+        if writing:
+            raise TraceError(
+                f"Cannot assign {cell} in a function that is exported with its values built in. "
+                "Call eval() on the model first, or give sv.export a target in place of None."
+            )
+        return super().bind(cell, writing)
+
+    def outer_binding(self, cell: Cell, writing: bool) -> Binding:
+        return resolve(cell, False, self.parent, self.outer_trace, IfCached.ALLOW)

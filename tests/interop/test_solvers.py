@@ -1,0 +1,112 @@
+"""Other libraries are given a model, and agree with the same problem written purely."""
+
+import blackjax
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optimistix
+import pytest
+import scipy.optimize
+from numpy.testing import assert_allclose
+
+import statevar as sv
+
+T = jnp.linspace(0, 1, 5)
+Y = 2 * jnp.exp(-1.5 * T)
+
+
+class Decay(sv.Module):
+    def __init__(self):
+        self.rate, self.size, self.drive = sv.TrainVar(1.0), sv.TrainVar(1.0), 0.0
+        self.t, self.y = sv.Parameter(T), sv.Parameter(Y)
+
+    def __call__(self, t, y, args):
+        return self.drive - self.rate * y
+
+    def residuals(self):
+        return self.size * jnp.exp(-self.rate * self.t) - self.y
+
+    def loss(self):
+        return (self.residuals() ** 2).sum()
+
+
+def residuals(params, y=Y):
+    return params["size"] * jnp.exp(-params["rate"] * T) - y
+
+
+def solved(field, args=None):
+    term = diffrax.ODETerm(field)
+    return diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 1.0, 0.1, 1.0, args, max_steps=16).ys[0]
+
+
+def test_diffrax():
+    model = Decay()
+    ours = sv.jit(sv.value_and_grad(lambda: solved(model), wrt=model.rate))
+    theirs = jax.jit(jax.value_and_grad(lambda k, drive: solved(lambda t, y, _: drive - k * y)))
+    for model.drive, model.rate in [(0.0, 1.0), (0.0, 2.0), (3.0, 2.0)]:
+        assert_allclose(ours(), theirs(model.rate.value, model.drive), rtol=1e-5)
+
+
+def test_diffrax_outside_jit():
+    model = Decay()
+    assert_allclose(solved(lambda t, y, k: -k * y, model.rate), 0.9**10, rtol=1e-5)
+    with pytest.raises(Exception, match=r"Put sv\.jit around|not compatible"):
+        solved(model)
+
+
+def test_optimistix_finds_a_root():
+    model = Decay()
+
+    def root():
+        solver = optimistix.Newton(1e-6, 1e-6)
+        return optimistix.root_find(lambda y, _: y * y - model.rate, solver, 1.0).value
+
+    f = sv.jit(sv.value_and_grad(root, wrt=model.rate))
+    for model.rate in (4.0, 9.0):
+        assert_allclose(f(), [model.rate**0.5, 0.5 / model.rate**0.5], rtol=1e-5)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, sv.jit])
+def test_optimistix_fits(wrap):
+    model, solver = Decay(), optimistix.LevenbergMarquardt(1e-6, 1e-6)
+    f, start = sv.as_function(lambda _: model.residuals(), model)
+    fit = wrap(lambda: f.assign(optimistix.least_squares(f, solver, start).value))
+    for size in (2, 4):
+        model.y = Y * size / 2
+        fit()
+        assert_allclose([model.size, model.rate], [size, 1.5], rtol=1e-4)
+
+
+def chain(log_density, start):
+    nuts = blackjax.nuts(log_density, 0.1, jnp.ones(2), max_num_doublings=3)
+
+    def step(state, key):
+        state, _ = nuts.step(key, state)
+        return state, state.position["rate"]
+
+    return jax.lax.scan(step, nuts.init(start), jax.random.split(jax.random.key(0), 5))[1]
+
+
+def test_blackjax():
+    model = Decay()
+    f, start = sv.as_function(lambda: -model.loss(), model)
+    expected = jax.jit(lambda: chain(lambda params: -(residuals(params) ** 2).sum(), start))()
+    assert len(set(expected.tolist())) > 1
+    assert_allclose(chain(f, start), expected, rtol=1e-4)
+
+
+def test_scipy():
+    def by_hand(x):
+        return (residuals({"rate": x[0], "size": x[1]}) ** 2).sum()
+
+    def minimum(f, start):
+        return scipy.optimize.minimize(
+            sv.jit(jax.value_and_grad(f)), start, jac=True, method="L-BFGS-B"
+        ).x
+
+    model = Decay()
+    f, start = sv.as_function(model.loss, model, flat=True)
+    f.assign(minimum(f, start))
+    assert_allclose([model.rate, model.size], minimum(by_hand, np.ones(2)), rtol=1e-4)
+    assert_allclose([model.rate, model.size], [1.5, 2], rtol=1e-3)
