@@ -21,6 +21,7 @@ from statevar.core.watch import (
     note_change,
     note_owner,
     note_read,
+    thaw_or_warn,
 )
 from statevar.errors import StateError
 from statevar.pickles import public, reduction
@@ -49,6 +50,7 @@ def _changes(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(self, *args, **kwargs)
         finally:
             note_change(self, MEMBERS)
+            thaw_or_warn(self, MEMBERS)
 
     return changing
 
@@ -57,7 +59,7 @@ def _admitted(container: Watched, key: object, item: object) -> Variable:
     if not isinstance(item, Variable):
         raise TypeError(
             f"A {type(container).__name__} holds variables only, but got {type(item).__name__}. "
-            "Wrap the value in sv.Variable, or use a plain list or dict."
+            "Wrap an array in sv.Variable, and hold anything else in a plain list or dict."
         )
     if not isinstance(item, VariableView):
         note_owner(item._cell, container, str(key))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jax.sharding import Sharding
 from statevar import _jax
 from statevar.core.arraylike import ArrayLike
 from statevar.core.cell import Cell, Holder
+from statevar.core.dtypes import is_key
 from statevar.core.user_code import warn
 from statevar.errors import DTypeError, ShapeError, StateError
 
@@ -151,7 +153,8 @@ def _check_mixed_kinds(arrays: list[Any], subject: object) -> None:
         dtypes = " and ".join(sorted({str(array.dtype) for array in typed}))
         warn(
             f"The arrays given for {subject} are stacked into one, though they are {dtypes}, so "
-            "large integers are rounded. Give each a variable of its own, or use jnp.stack."
+            "large integers are rounded. Give each a variable of its own. If one array is meant, "
+            "stack them yourself."
         )
 
 
@@ -187,6 +190,11 @@ def checked(
 ) -> jax.Array:
     """`value` as an array that may be assigned. A `shape` of None leaves the shape unchecked."""
     array, adapts = _unwrapped(value, subject)
+    if array.dtype != dtype and is_key(dtype) and not is_key(array.dtype):
+        raise DTypeError(
+            f"Cannot assign to {subject}: expected dtype {dtype}, but got {array.dtype}. Make a "
+            "key with jax.random.key(seed) or jax.random.wrap_key_data(raw_key)."
+        )
     if shape is not None and array.shape != shape:
         _check_shape(array.shape, shape, batch_axis, subject)
     given = array.dtype
@@ -195,7 +203,7 @@ def checked(
     if given != dtype and not (adapts and _may_adapt(array, dtype)):
         raise DTypeError(
             f"Cannot assign to {subject}: expected dtype {dtype}, but got {given}. Nothing is cast "
-            "silently: convert the value with .astype(), or give the variable the right dtype."
+            "silently: use jnp.astype(value, dtype), or give the variable the right dtype."
         )
     return _cast(array, dtype, subject)
 
@@ -204,10 +212,12 @@ def _check_shape(
     given: tuple[int, ...], shape: tuple[int, ...], batch_axis: int | None, subject: object
 ) -> None:
     if len(given) != len(shape):
-        fix = "To fill it, write v[...] = x." if len(given) < len(shape) else "Reshape the value."
+        fix = " Reshape the value." if math.prod(given) == math.prod(shape) else ""
+        if len(given) < len(shape) and given == shape[len(shape) - len(given) :]:
+            fix = " To fill a variable, write v[...] = x."
         raise ShapeError(
             f"Cannot assign to {subject}: expected shape {shape} (rank {len(shape)}), "
-            f"but got {given} (rank {len(given)}). {fix}"
+            f"but got {given} (rank {len(given)}).{fix}"
         )
     if any(given[axis] != shape[axis] for axis in range(len(shape)) if axis != batch_axis):
         free = "Only the length of a batch_axis may change, and it has none."

@@ -246,10 +246,15 @@ def peek(cell: Cell, frame: Frame | None) -> Binding:
 
 
 def _refuse_write(cell: Cell) -> NoReturn:
+    by_hand = (
+        "draw a key outside and pass it in"
+        if cell.is_stream
+        else "return the value and assign it outside"
+    )
     raise TraceError(
         f"Writing {cell} inside a plain JAX transform would leak a tracer into it. Use statevar's "
-        "transform of the same name (sv.jit, sv.grad, sv.scan...), return the value and assign it "
-        "outside, or carry the state with sv.pure or a VariableStack."
+        "transform (sv.jit, sv.grad, sv.scan, sv.for_loop for lax.map, sv.remat for "
+        f"jax.checkpoint...), {by_hand}, or carry the state with sv.pure or a VariableStack."
     )
 
 
@@ -257,8 +262,9 @@ def _refuse_read(cell: Cell) -> NoReturn:
     raise TraceError(
         f"Reading {cell} here would let JAX freeze its value into cached code (jax.jit, lax.scan, "
         "lax.cond, jax.checkpoint, a solver or sampler...). Put sv.jit around the outermost such "
-        "call, as in sv.jit(lambda: solve(model))(). For a custom derivative rule, read .value "
-        "first and pass that as an argument."
+        "call, as in sv.jit(lambda: solve(model))(). If the code assigns variables too, and for "
+        "eval_shape, make_jaxpr and export, use statevar's own transform. For a custom derivative "
+        "rule, read .value first and pass that as an argument."
     )
 
 

@@ -98,6 +98,7 @@ class Variable(ArrayLike):
             raise ShapeError(f"Ints are a shape, and {shape} is none. For a value, use {as_value}.")
         lone_int = isinstance(given, int) and (given == 0 or isinstance(self, Parameter))
         if lone_int or isinstance(given, list):
+            as_value += f" or {float(given)}" if isinstance(given, int) else ""
             warn(
                 f"{type(self).__name__}({given!r}) makes zeros of shape {shape}. "
                 f"Pass {as_value} for that value, or the tuple {shape} for that shape."

@@ -6,6 +6,8 @@ import enum
 import weakref
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import jax
+
 from statevar import _jax
 from statevar.core.cell import Cell, Owner, birth_trace, epochs, next_serial
 from statevar.core.frames import current_frame, current_trace, under_plain_jax
@@ -31,9 +33,14 @@ class Reading(enum.IntEnum):
 
 
 class OpenToJax:
-    """Kept by a `pure` function or a stack, through which plain JAX may trace a model."""
+    """Kept by a function or a stack through which plain JAX may trace a model.
 
-    has_warned = False
+    Attributes:
+        may_clear: Whether a change to what was traced empties JAX's caches, in place of a warning.
+    """
+
+    def __init__(self, may_clear: bool = False) -> None:
+        self.may_clear, self.has_warned = may_clear, False
 
 
 class WatchState:
@@ -99,9 +106,10 @@ def note_read(owner: Watched, what: str, reading: Reading = Reading.WHOLE) -> No
         if frame.parent is None:
             break
         frame = frame.parent
-    # A change of members is refused by whatever checks the values that are passed in.
-    if frame.open_to_jax is not None and what != MEMBERS and _jax.is_staging(frame.trace):
-        owner._watch_state.frozen[what] = weakref.ref(frame.open_to_jax)
+    way_in = frame.open_to_jax
+    # For `pure` and stacks, a change of members is refused where the values are passed in.
+    if way_in and (what != MEMBERS or way_in.may_clear) and _jax.is_staging(frame.trace):
+        owner._watch_state.frozen[what] = weakref.ref(way_in)
 
 
 def note_change(owner: Watched, *whats: str) -> None:
@@ -114,16 +122,18 @@ def note_change(owner: Watched, *whats: str) -> None:
     _jax.renew_caches()
 
 
-def warn_if_frozen(owner: Watched, name: str) -> None:
-    """The attribute has taken another value for good."""
+def thaw_or_warn(owner: Watched, name: str) -> None:
+    """The attribute, or `MEMBERS`, has changed for good."""
     ref = owner._watch_state.frozen.pop(name, None)
     way_in = None if ref is None else ref()
-    if way_in is not None and not way_in.has_warned:
+    if way_in is not None and way_in.may_clear:
+        jax.clear_caches()
+    elif way_in is not None and not way_in.has_warned:
         way_in.has_warned = True
         warn(
             f"{type(owner).__name__}.{name} has changed, but plain JAX has traced a function that "
-            "read it through sv.pure, sv.as_function or a VariableStack, and will go on using the "
-            "old value. Use sv.jit in place of jax.jit, or make that function anew."
+            "read it through sv.pure or a VariableStack, and will go on using the old value. Use "
+            "sv.jit in place of jax.jit, or call sv.pure again after the change."
         )
 
 

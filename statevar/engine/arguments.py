@@ -67,8 +67,8 @@ class Split:
             if not is_numeric(array) and not isinstance(array, jax.ShapeDtypeStruct | jax.Ref):
                 raise TypeError(
                     f"Cannot trace the {what} {array!r:.60} of type {type(array).__name__}. Pass "
-                    "arrays, variables and sv.Modules; close over anything else, or name it in "
-                    "static_argnums or static_argnames."
+                    "arrays, variables and sv.Modules; close over anything else. With sv.jit and "
+                    "sv.remat you can also name it in static_argnums or static_argnames."
                 )
         return self
 
@@ -145,7 +145,7 @@ def _static_key(obj: Any, held: list[object]) -> object:
     except TypeError:
         raise ValueError(
             f"A static argument must be hashable, but got {type(obj).__name__}. "
-            "Use a tuple or a frozen dataclass, or pass it as an ordinary argument."
+            "Use a tuple, or a frozen dataclass with no list or dict in it, or close over it."
         ) from None
     # Equality would not tell a field of 1 from one of 1.0.
     fields = dataclasses.fields(obj) if dataclasses.is_dataclass(obj) else ()

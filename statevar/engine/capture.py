@@ -96,7 +96,8 @@ class StagingFrame(TraceFrame):
         except NotImplementedError:  # JAX tried to evaluate the slot
             raise TraceError(
                 f"The value of {cell} is not known while tracing. Read it outside "
-                "jax.ensure_compile_time_eval(), or make it a plain attribute of a module."
+                "jax.ensure_compile_time_eval(). A cached_property that computes from a variable "
+                "must become a plain property."
             ) from None
         return self.slots[cell]
 

@@ -38,7 +38,8 @@ def checked_axis(cell: Cell, axis: int) -> int:
     if not -len(shape) <= axis < len(shape):
         raise ShapeError(
             f"Cannot map {cell} of shape {shape} over axis {axis}. To share a module between "
-            "lanes or steps, close over it, or give it None in in_axes."
+            "lanes or steps, close over it or give it None in in_axes, and leave it out of "
+            "mapped=."
         )
     return axis % len(shape)
 
@@ -46,7 +47,8 @@ def checked_axis(cell: Cell, axis: int) -> int:
 def common_length(lengths: list[tuple[object, int]], transform: str) -> int:
     """The one length of everything that is mapped, given as (what it is, its length)."""
     if not lengths:
-        raise ValueError(f"sv.{transform} has nothing to map over, and no length was given.")
+        option = "axis_size" if transform == "vmap" else "length"
+        raise ValueError(f"sv.{transform} has nothing to map over, and no {option} was given.")
     first, length = lengths[0]
     for other, other_length in lengths:
         if other_length != length:

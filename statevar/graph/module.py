@@ -33,7 +33,7 @@ from statevar.core.watch import (
     note_change,
     note_owner,
     note_read,
-    warn_if_frozen,
+    thaw_or_warn,
 )
 from statevar.errors import StateError, TraceError
 from statevar.graph.assignment import assign_values, variable_places, warn_if_variables_drop_out
@@ -251,8 +251,8 @@ def _fill_cached_property(
         if made_inside or isinstance(leaf, Tracer):
             raise TraceError(
                 f"The cached_property {type(module).__name__}.{name} depends on a traced value or "
-                "makes a variable, so it cannot be filled inside a transform. Read it once before "
-                "the call, or make it a plain property."
+                "makes a variable, so it cannot be filled inside a transform. If it computes from "
+                "variables, make it a plain property. If it makes one, read it before the call."
             )
     fill_module(module, {name: value})
     _note_rebinding(module, name, None, value)
@@ -323,7 +323,7 @@ def _note_rebinding(module: Module, name: str, old: object, new: object) -> None
     else:
         note_change(module, name)
     if may_change(module):
-        warn_if_frozen(module, name)
+        thaw_or_warn(module, name)
 
 
 def _refuse_ambiguous_tie(module: Module, name: str, variable: Variable) -> None:

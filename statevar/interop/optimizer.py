@@ -25,7 +25,7 @@ from statevar.core.view import VariableView
 from statevar.engine.capture import commit, read_all
 from statevar.engine.selection import differentiated_leaves, gradient_structure, paired_leaves
 from statevar.errors import MismatchError, ShapeError, StateError
-from statevar.graph.callables import Function
+from statevar.graph.callables import Function, parameter_names
 from statevar.graph.dropped import dropped_members
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
@@ -147,6 +147,11 @@ class Optimizer(Module):
             >>> print(sv.Optimizer(w, optax.sgd(0.25)).minimize(lambda: w * w), w.value)
             1.0 0.5
         """
+        for name in extra.keys() & parameter_names(loss):
+            raise TypeError(
+                f"minimize passes {name}= to the transformation, not to the loss. Give it by "
+                f"position, or use functools.partial(loss, {name}=...)."
+            )
         params = self._current_params()
         with access.all_or_nothing():
             with Frame() as draft:
@@ -190,6 +195,8 @@ class Optimizer(Module):
         return leaves
 
     def _step(self, params: Params, grads: dict[str, jax.Array], extra: dict[str, Any]) -> None:
+        for name in extra.keys() & self.settings.keys():
+            warn(f"{name}= does not change that setting. Assign optimizer.settings[{name!r}].")
         update, values, slots = self._transformation().update, _values(params), self._slots()
         updates, state = update(grads, self.optax_state, values, **_taken_by(update, extra))
         for path, param in params.items():
@@ -249,7 +256,8 @@ class Optimizer(Module):
             slot = functools.reduce(operator.getitem, keys, self.state)
             if not isinstance(slot, Variable):
                 raise StateError(
-                    f"The optimizer's state at {keys} is no longer a variable. Assign its .value."
+                    f"The optimizer's state at {keys} is no longer a variable. Put an "
+                    "sv.Variable back there, and from then on assign its .value."
                 )
             slots.append(slot)
         return slots
@@ -308,7 +316,10 @@ def _refuse_lookahead(state: PyTree) -> None:
 
 def _find_params(target: Target) -> Params:
     if any(isinstance(leaf, VariableView) for leaf in differentiated_leaves(target)):
-        raise StateError("An optimizer cannot train a view. Train its origin with optax.masked.")
+        raise StateError(
+            "An optimizer cannot train a view. Train its origin, with zeros in the gradient "
+            "outside the view."
+        )
     params = dict(variables(target, TrainVar))
     if not params:
         raise StateError("The optimizer's target has no TrainVar, so there is nothing to train.")

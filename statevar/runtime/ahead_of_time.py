@@ -12,8 +12,10 @@ from statevar import _jax
 from statevar.core.attributes import MISSING
 from statevar.core.convert import is_numeric
 from statevar.core.frames import current_frame, current_trace
+from statevar.core.user_code import warn
 from statevar.engine.arguments import Args, Kwargs, Split, Static, mark_static
 from statevar.errors import StateError, TraceError
+from statevar.graph.callables import Function, parameter_names
 from statevar.runtime.cached_trace import CachedTrace
 from statevar.runtime.jit_options import Chosen
 
@@ -27,6 +29,7 @@ class LoweredCall:
 
     def __init__(
         self,
+        fn: Function,
         split: Callable[[Args, Kwargs], Split],
         static: Chosen,
         args: Args,
@@ -35,6 +38,7 @@ class LoweredCall:
     ) -> None:
         """`held` has the objects that the trace knows by id."""
         self.bound: Args = ()
+        self._fn = fn
         self._split, self._held, self._count = split, held, len(args)
         self._key = split(args, kwargs).key_without_arrays(held)
         marked, _ = mark_static(args, {}, static.positions)
@@ -42,6 +46,10 @@ class LoweredCall:
         self._keywords = {
             name: x if name in static.names else MISSING for name, x in kwargs.items()
         }
+
+    def could_be_own(self, args: Args) -> bool:
+        """Whether the function has a parameter for each of these."""
+        return self._count < len(self.bound) + len(args) <= len(parameter_names(self._fn))
 
     def arrays_of(self, args: Args, kwargs: Kwargs) -> list[object] | None:
         """None for any other call. As in JAX, static arguments may be left out."""
@@ -97,6 +105,12 @@ class Compiled(jax.stages.Compiled):
                     "A compiled function must be called with arguments of the structure that it "
                     "was lowered for, and with the same modules, variables and static values. For "
                     "others, call lower() again."
+                )
+            if self._lowered_call.could_be_own(args):
+                warn(
+                    "These arguments are not those that were lowered, but are as many as the "
+                    "program's inputs. So the first stand for its variables, and no variable "
+                    "changes. To call the function with them, call lower() with them first."
                 )
             return self._of_jax(*args)  # the flat call, on the arrays that `in_avals` lists
         if current_frame() is not None or current_trace() is not _jax.EAGER:

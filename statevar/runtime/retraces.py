@@ -56,7 +56,7 @@ class Retraces:
             self._has_warned = not self._serves_many_functions
             warn(
                 f"{name} has been traced again {_WARN_AT} times, last because {reason.text}. The "
-                "results are right, but each trace is slow. Pass that value as an argument, or "
-                "keep it in an sv.Parameter and assign its .value.",
+                "results are right, but each trace is slow. Unless it decides a shape or a "
+                "branch, pass it as an argument, or keep it in an sv.Parameter.",
                 RetraceWarning,
             )

@@ -103,7 +103,7 @@ class OfParameters:
     ) -> None:
         self._if_cached = if_cached
         self._fn, self._wrt, self._unflatten = fn, wrt, unflatten
-        self._open_to_jax = OpenToJax()
+        self._open_to_jax = OpenToJax(may_clear=True)
         self.__name__ = function_name(fn)
 
     @api_boundary

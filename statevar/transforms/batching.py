@@ -170,7 +170,8 @@ def _length(array: jax.Array, axis: int) -> int:
     shape = np.shape(array)
     if not -len(shape) <= axis < len(shape):
         raise ShapeError(
-            f"Cannot map an argument of shape {shape} over axis {axis}. Give it None in in_axes."
+            f"Cannot map an argument of shape {shape} over axis {axis}. Give it None in in_axes, "
+            "and pass it by position: keywords are always mapped."
         )
     return shape[axis]
 

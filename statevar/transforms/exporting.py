@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,7 @@ from statevar.graph.paths import Target
 from statevar.graph.walk import is_stateful
 from statevar.pickles import public
 from statevar.transforms.jit import jit
-from statevar.transforms.pure import pure
+from statevar.transforms.pure import run_purely
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 
@@ -58,7 +59,7 @@ def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.ex
         if target is None:
             program = _with_values_built_in(staged)
         else:
-            program = pure(staged, target)
+            program = functools.partial(run_purely, staged, target, None)
             types = {path: _type_of(v._cell) for path, v in variables(target).items()}
             args = args if _starts_with_values(fn, types, args, kwargs) else (types, *args)
         jitted = jax.jit(named(program, function_name(fn)))
@@ -102,7 +103,8 @@ class _ConstantFrame(UndoingFrame):
         if writing:
             raise TraceError(
                 f"Cannot assign {cell} in a function that is exported with its values built in. "
-                "Call eval() on the model first, or give sv.export a target in place of None."
+                "Give sv.export a target in place of None. If the model assigns it only while "
+                "training, call eval() first."
             )
         return super().bind(cell, writing)
 

@@ -207,7 +207,11 @@ class Jitted(Transformed, Generic[P, R]):
         """
         held: list[object] = []
         trace, arrays = self._trace_for(args, kwargs, held)
-        return Lowered(trace, arrays, LoweredCall(self._split, self._static, args, kwargs, held))
+        return Lowered(
+            trace,
+            arrays,
+            LoweredCall(self.recipe.fn, self._split, self._static, args, kwargs, held),
+        )
 
     def clear_cache(self) -> None:
         """Forget every trace, so that the next call sees Python state that is not watched."""

@@ -210,7 +210,8 @@ def _length(given: int | None, arrays: Arrays, sliced: list[Cell]) -> int:
     for array in arrays:
         if not np.ndim(array):
             raise ShapeError(
-                "xs has a scalar, which cannot be looped over. Pass arrays, or length=."
+                "xs has a scalar, which cannot be looped over. Pass arrays. For n steps, leave "
+                "out xs and pass length=n."
             )
         lengths.append(("an array in xs", np.shape(array)[0]))
     return common_length(lengths, "scan")

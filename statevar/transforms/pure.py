@@ -13,7 +13,7 @@ from statevar.core.watch import OpenToJax
 from statevar.engine.changes import UndoingFrame
 from statevar.engine.lanes import values_of_outer
 from statevar.errors import StateError
-from statevar.graph.callables import Recipe
+from statevar.graph.callables import Function, Recipe
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
 from statevar.pickles import public
@@ -42,18 +42,27 @@ def pure(
     if fn is None:
         return functools.partial(pure, target=target)
 
-    open_to_jax = OpenToJax()
-
-    def run(values: dict[str, Any], /, *args: Any, **kwargs: Any) -> object:
-        members = variables(target)
-        with _PureFrame(members, open_to_jax) as frame:
-            members.assign(values)
-            output = values_of_outer(fn(*args, **kwargs), frame.opened)
-            return members.dict_data(), output
-
+    run = functools.partial(run_purely, fn, target, OpenToJax())
     wrapped = Transformed(Recipe(pure, fn, {"target": target}), run)
     vars(wrapped).pop("__wrapped__", None)  # the signature is not that of `fn`
     return wrapped
+
+
+def run_purely(
+    fn: Function,
+    target: Target,
+    open_to_jax: OpenToJax | None,
+    values: dict[str, Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[dict[str, Any], Any]:
+    """`open_to_jax` is None if no cache of JAX's can meet the function again."""
+    members = variables(target)
+    with _PureFrame(members, open_to_jax) as frame:
+        members.assign(values)
+        output = values_of_outer(fn(*args, **kwargs), frame.opened)
+        return members.dict_data(), output
 
 
 class _PureFrame(UndoingFrame):
@@ -61,7 +70,7 @@ class _PureFrame(UndoingFrame):
 
     commits = False
 
-    def __init__(self, members: VariableStack, open_to_jax: OpenToJax) -> None:
+    def __init__(self, members: VariableStack, open_to_jax: OpenToJax | None) -> None:
         super().__init__()
         self.open_to_jax = open_to_jax
         for variable in members.values():

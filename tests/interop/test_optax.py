@@ -176,3 +176,12 @@ def test_two_optimizers_share_one_gradient():
     for path, rate in (("w", 1.0), ("b", 2.0)):
         sv.Optimizer(sv.variables(model, path), optax.sgd(rate)).update(grads)
     assert_params(model, {"w": START["w"] - grads["w"], "b": START["b"] - 2 * grads["b"]})
+
+
+def test_keywords_that_would_be_lost():
+    model = Model()
+    optimizer = sv.Optimizer(model, optax.sgd, learning_rate=0.1)
+    with pytest.raises(TypeError, match="not to the loss"):
+        optimizer.minimize(model.loss, x=X)
+    with pytest.warns(sv.StateWarning, match="does not change that setting"):
+        optimizer.minimize(model.loss, learning_rate=0.0)

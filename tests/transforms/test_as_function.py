@@ -90,9 +90,13 @@ def test_bad_parameters_change_nothing():
         sv.as_function(line, [line, line.w])
 
 
-def test_a_changed_mode_under_plain_jax_is_pointed_out():
+def test_a_changed_model_is_seen_under_plain_jax():
     line = Line()
-    f, params = sv.as_function(lambda: line() * line.training, line)
-    jax.jit(f)(params)
-    with pytest.warns(sv.StateWarning, match="training has changed"):
-        line.eval()
+    line.extra = sv.var_list()
+    f, params = sv.as_function(lambda: line() * line.training + sum(line.extra), line)
+    g = jax.jit(f)
+    assert g(params) == 3.5
+    line.eval()
+    assert g(params) == 0
+    line.extra.append(sv.Parameter(2.0))
+    assert g(params) == 2

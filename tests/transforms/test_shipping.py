@@ -89,6 +89,9 @@ def test_the_flat_call():
     compiled = sv.jit(lambda x: total.update(total + x) or -x).lower(jnp.float32(1)).compile()
     assert compiled(jnp.float32(5), jnp.float32(2)) == (7, -2)
     assert total == 1
+    compiled = sv.jit(lambda x, step=2.0: total.update(total + x * step)).lower(1.0).compile()
+    with pytest.warns(sv.StateWarning, match="not those that were lowered"):
+        compiled(1.0, 7.0)
 
 
 ANY_BATCH = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), jnp.float32)
@@ -102,6 +105,7 @@ def test_an_export_with_a_target_is_that_of_pure():
         twin = Norm()
         assert_allclose(result["y"], twin(X)["y"], rtol=1e-5)
         assert_allclose(new["mean"], twin.mean, rtol=1e-5)
+    model.eval()  # an export is finished, so this gives no warning
 
 
 def with_a_local(x):
