@@ -10,8 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import statevar
-from statevar.checkpoints.formats.sources import DamagedError, list_steps, open_source
-from statevar.errors import StateError
+from statevar.checkpoints.formats.sources import (
+    DamagedError,
+    list_steps,
+    open_source,
+    while_unchanged,
+)
+from statevar.errors import CheckpointError, StateError
 from statevar.graph.paths import natural_order
 from statevar.reports.differences import compare
 from statevar.reports.render.spreadsheets import check_worksheet_name, json_text
@@ -20,7 +25,7 @@ from statevar.reports.statistics import describe_entry, stats
 
 OK, FOUND, FAILED = 0, 1, 2
 
-_PATH_HELP = "a checkpoint (statevar's or Orbax's), a run's folder, a .safetensors or a .npz file"
+_PATH_HELP = "a checkpoint (statevar's or Orbax's), a run's folder, or another file of weights"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,7 +61,7 @@ def _some(count: int, noun: str) -> str:
 
 
 def _show(options: argparse.Namespace) -> int:
-    source = open_source(options.path)
+    source = while_unchanged(lambda: open_source(options.path), options.path)
     entries = [source.entries[path] for path in sorted(source.entries, key=natural_order)]
     rows: list[Any] = [
         describe_entry(e) | {"shape": e.shape, "aliases": e.aliases} for e in entries
@@ -70,6 +75,7 @@ def _show(options: argparse.Namespace) -> int:
         "metrics": source.metrics,
         "metadata": source.metadata,
     }
+    about |= {"unread": source.unread} if source.unread else {}
     if options.json:
         print(json_text(about | {"variables": rows, "count": count, "bytes": nbytes}))
         return OK
@@ -108,7 +114,8 @@ def _stats(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    found = compare(open_source(options.a), open_source(options.b))
+    paths = options.a, options.b
+    found = while_unchanged(lambda: compare(*map(open_source, paths)), *paths)
     differs = found.added or found.removed or found.changed
     if options.json:
         print(json_text(vars(found)))
@@ -120,7 +127,18 @@ def _diff(options: argparse.Namespace) -> int:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    results = [_verified(path) for path in list_steps(options.path).values() or [options.path]]
+    results: list[dict[str, Any]] = []
+    while not results:  # every step may have been pruned before its turn
+        steps = list_steps(options.path)
+        results = [] if steps else [_verified(options.path)]
+        for step, folder in steps.items():
+            try:
+                result = _verified(folder)
+            except CheckpointError:
+                if step in list_steps(options.path):
+                    raise
+            else:
+                results += [result] if result["ok"] or step in list_steps(options.path) else []
     is_sound = all(result["ok"] for result in results)
     if options.json:
         print(json_text({"ok": is_sound, "checkpoints": results}))
@@ -128,6 +146,8 @@ def _verify(options: argparse.Namespace) -> int:
         if result["ok"]:
             how = "checksums match" if result["checksums"] else "readable; it has no checksums"
             _say(f"ok       {result['path']}: {_some(result['variables'], 'variable')}, {how}")
+            if "unread" in result:
+                _say(f"         not read, since they are no arrays: {', '.join(result['unread'])}")
         else:
             _say(f"DAMAGED  {result['path']}")
             for problem in result["problems"]:
@@ -137,12 +157,21 @@ def _verify(options: argparse.Namespace) -> int:
 
 def _verified(path: Any) -> dict[str, Any]:
     result: dict[str, Any] = {"path": str(path), "variables": None, "checksums": None}
-    try:
+    problems: list[str] = []
+
+    def verify() -> None:
+        problems.clear()
         source = open_source(path)
-        result |= {"variables": len(source.entries), "checksums": source.has_checksums}
-        problems = source.verify()
+        result.update(variables=len(source.entries), checksums=source.has_checksums)
+        result.update({"unread": source.unread} if source.unread else {})
+        problems.extend(source.verify())
+        if problems:
+            raise DamagedError(problems[0])
+
+    try:
+        while_unchanged(verify, path)
     except DamagedError as error:
-        problems = [str(error)]
+        problems = problems or [str(error)]
     return result | {"ok": not problems, "problems": problems}
 
 

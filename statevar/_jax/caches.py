@@ -46,12 +46,9 @@ def own_caches() -> Iterator[None]:
         yield
 
 
-def other_caches() -> contextlib.ExitStack:
-    """Until the result is closed, JAX uses nothing that eager code has cached."""
-    scope = contextlib.ExitStack()
-    if _thread.scope is None:
-        scope.enter_context(_context("in a frame"))
-    return scope
+def other_caches() -> contextlib.AbstractContextManager[object]:
+    """Within this, JAX uses nothing that eager code has cached."""
+    return _context("in a frame") if _thread.scope is None else contextlib.nullcontext()
 
 
 def spoil_caches(*, by_value: bool = False) -> None:

@@ -64,6 +64,12 @@ def shape_of(atom: Atom) -> tuple[int, ...]:
     return atom.aval.shape if isinstance(atom.aval, jax.core.ShapedArray) else ()
 
 
+def bytes_computed(jaxpr: Jaxpr) -> int:
+    """The size of the results of all equations together, as a rough measure of the work."""
+    avals = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
+    return sum(a.size * a.dtype.itemsize for a in avals if isinstance(a, jax.core.ShapedArray))
+
+
 def primitive_name(equation: Equation) -> str:
     return equation.primitive.name
 

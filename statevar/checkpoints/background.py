@@ -1,19 +1,44 @@
-"""Work in a background thread whose failure cannot go unnoticed."""
+"""Work in other threads, whose failure cannot go unnoticed, and which goes on as Python exits."""
 
 from __future__ import annotations
 
 import atexit
-import concurrent.futures.thread  # noqa: F401  (registers its exit hook first, so it runs last)
+import concurrent.futures
+import functools
 import logging
+import multiprocessing.util
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from statevar.errors import CheckpointError
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _unreported: set[Job] = set()
+
+
+def is_exiting() -> bool:
+    """Once the main thread has ended, Python runs no pool, and may never wait for a new thread."""
+    return getattr(threading, "_SHUTTING_DOWN", False) or not threading.main_thread().is_alive()
+
+
+def in_threads(function: Callable[[T], R], items: Sequence[T], count: int) -> Iterator[R]:
+    """As `map`, with up to `count` calls under way at a time."""
+    pool = concurrent.futures.ThreadPoolExecutor(count)
+    try:
+        try:
+            results = pool.map(function, items)
+        except RuntimeError:  # the program is exiting, so the pool takes no work
+            pool.shutdown(cancel_futures=True)
+            results = map(function, items)
+        yield from results
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Job:
@@ -26,8 +51,15 @@ class Job:
         # An interrupted `Thread.join` can leave a running thread marked as stopped.
         self.done = threading.Event()
         self._pid = os.getpid()
-        threading.Thread(target=self._run, name=f"statevar: {name}", daemon=False).start()
-        _unreported.add(self)
+        _report_at_exit_of(self._pid)
+        if is_exiting():
+            self._run()
+            if self._error is not None:  # perhaps too late for any exit handler of ours
+                _unreported.add(self)
+                _report()
+        else:
+            threading.Thread(target=self._run, name=f"statevar: {name}", daemon=False).start()
+            _unreported.add(self)
 
     def _run(self) -> None:
         try:
@@ -48,18 +80,9 @@ class Job:
             raise CheckpointError(f"The background {self._name} failed. {error}") from error
 
 
-def _own_jobs() -> list[Job]:
-    return [job for job in list(_unreported) if job._pid == os.getpid()]  # a fork inherits the set
-
-
-def _finish() -> None:
-    for job in _own_jobs():
-        job.done.wait()
-
-
 def _report() -> None:
     failed = False
-    for job in _own_jobs():
+    for job in [job for job in list(_unreported) if job._pid == os.getpid()]:  # a fork inherits all
         try:
             job.wait()
         except CheckpointError as error:
@@ -72,6 +95,11 @@ def _report() -> None:
         os._exit(1)  # an exit handler has no other way to set the status
 
 
-# Orbax needs thread pools, which Python closes before it joins threads or runs `atexit` handlers.
-threading._register_atexit(_finish)  # type: ignore[attr-defined]
+@functools.cache
+def _report_at_exit_of(pid: int) -> None:
+    """A worker of `multiprocessing` that was forked runs its own finalizers, but not `atexit`."""
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _report, exitpriority=-100)
+
+
 atexit.register(_report)

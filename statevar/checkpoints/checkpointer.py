@@ -3,29 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from statevar.checkpoints import save_restore
+import jax
+
+from statevar.checkpoints import runs, save_restore
 from statevar.checkpoints.background import Job
-from statevar.checkpoints.formats import manifest, orbax_io
+from statevar.checkpoints.formats import manifest, orbax_trees
 from statevar.checkpoints.formats.entries import DamagedError
-from statevar.checkpoints.matching import Rename
-from statevar.checkpoints.snapshot import Snapshot
-from statevar.checkpoints.stores import atomic, remote
+from statevar.checkpoints.formats.sources import while_unchanged
+from statevar.checkpoints.matching import Convert, Rename
+from statevar.checkpoints.preemption import Preemption
+from statevar.checkpoints.snapshot import Snapshot, between_steps
+from statevar.checkpoints.stores import atomic
 from statevar.checkpoints.stores.locations import (
     MANIFEST,
     PathLike,
-    explained,
+    already_exists,
     is_url,
     list_steps,
     locate,
-    orbax_steps,
+    refuse_dangling,
     step_folder,
+    step_name,
 )
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
@@ -34,8 +38,6 @@ from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter
 from statevar.graph.paths import Graph, Target
 from statevar.pickles import public
-
-_SET_ASIDE = "set_aside"
 
 
 @public
@@ -51,9 +53,12 @@ class Checkpointer:
         every: `save` acts on the steps that are multiples of this.
         best: A metric and its direction, such as `("loss", "min")` or `("accuracy", "max")`.
             The best step is kept beside the latest ones.
+        preemption: True, or a list of signals in place of SIGTERM. After such a signal, or the
+            notice of `jax.distributed`, the next `save` stores its step in all processes and waits.
 
     Attributes:
         metadata: The metadata of the step that was last restored.
+        preempted: Whether a step has been stored for that reason, so that the program should end.
 
     Examples:
         >>> w = sv.TrainVar(0.0)
@@ -66,6 +71,10 @@ class Checkpointer:
         [20, 30]
     """
 
+    # These are what a pickle from before they existed gets.
+    preempted = False
+    _preemption: Preemption | None = None
+
     def __init__(
         self,
         directory: PathLike,
@@ -74,6 +83,7 @@ class Checkpointer:
         keep: int | None = None,
         every: int = 1,
         best: tuple[str, str] | None = None,
+        preemption: bool | Sequence[int] = False,
     ) -> None:
         is_pair = isinstance(best, tuple | list) and len(best) == 2 and isinstance(best[0], str)
         if best is not None and not (is_pair and best[1] in ("min", "max")):
@@ -92,22 +102,26 @@ class Checkpointer:
         #: Warnings from the background thread, each with whether it is yet to be given.
         self._notices: dict[str, bool] = {}
         Graph(target)  # a wrong target fails now, not at the first save
-        orbax_io.orbax()  # the import is slow, and must not hold up a step
-        if self.directory.exists() and not self.directory.is_dir():
+        if not self.directory.is_dir() and self.directory.is_file():
             raise CheckpointError(f"{self.directory} is a file. A Checkpointer needs a folder.")
-        if (self.directory / MANIFEST).exists():
+        if (self.directory / MANIFEST).is_file():
             raise CheckpointError(
                 f"{self.directory} is one checkpoint. Give a Checkpointer the run's folder, "
                 "or read this one with sv.restore."
             )
         if not is_url(self.directory):
             atomic.clear_debris(self.directory)
+        self._preemption = None if preemption is False else Preemption(preemption)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self.wait()
+        try:
+            self.wait()
+        finally:
+            if self._preemption is not None:
+                self._preemption.close()
 
     def __repr__(self) -> str:
         return f"Checkpointer({str(self.directory)!r}, keep={self._keep}, every={self._every})"
@@ -121,13 +135,16 @@ class Checkpointer:
     @property
     def best_step(self) -> int | None:
         """The stored step with the best metric (the earliest of equals), or None without one."""
-        return self._best_of(self.steps)
+        self.wait()
+        return self._best_of(list_steps(self.directory))
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise `CheckpointError` if it failed."""
-        if self._job is not None:
-            self._job.wait()
-            self._job = None
+        job = self._job
+        if job is not None:
+            job.wait()
+            if self._job is job:  # or a signal handler has started another meanwhile
+                self._job = None
         for notice, is_new in self._notices.items():
             self._notices[notice] = False
             if is_new:
@@ -153,17 +170,24 @@ class Checkpointer:
         """
         step = _count("step", step, 0)
         is_due = force or step % self._every == 0
-        if is_due or (self._job is not None and self._job.done.is_set()):
+        is_last = self._preemption is not None and self._preemption.is_announced()
+        if not (is_due or is_last):
+            if self._job is not None and self._job.done.is_set():
+                self.wait()
+            return False
+        with between_steps("save"):
             self.wait()
-        if not is_due:
-            return False
-        numbers, metadata = self._numbers(metrics), manifest.plain_data(metadata, "metadata")
-        team, folder = Team(), step_folder(self.directory, step)
-        snapshot = Snapshot(self._target)
-        is_repeat = team.lead(lambda: self._check_order(step))
-        if is_repeat and is_url(folder):
-            warn(f"Step {step} is already stored, and stays: at a URL it cannot be replaced.")
-            return False
+            self._start(step, self._numbers(metrics), manifest.plain_data(metadata, "metadata"))
+        if is_last:
+            self.wait()
+            self.preempted = True
+        return True
+
+    def _start(self, step: int, numbers: dict[str, float], metadata: Any) -> None:
+        team, snapshot = Team(), Snapshot(self._target, copy=True)
+        replaced = team.lead(lambda: self._check_order(step))
+        is_repeat = replaced is not None
+        folder = self.directory / replaced if replaced else step_folder(self.directory, step)
         if is_repeat:  # the final, forced save of a loop must not cost a step its notes
             with contextlib.suppress(CheckpointError):
                 old = manifest.read(folder)
@@ -179,7 +203,6 @@ class Checkpointer:
             team=team,
         )
         self._job = Job(f"save of step {step}", lambda: self._write(save, step))
-        return True
 
     def restore(
         self,
@@ -189,6 +212,7 @@ class Checkpointer:
         rename: Rename | None = None,
         strict: bool = True,
         cast: bool = False,
+        convert: Convert | None = None,
     ) -> int | None:
         """Assign a step's values to the target. The keywords are those of `sv.restore`.
 
@@ -200,31 +224,48 @@ class Checkpointer:
         Returns:
             The step, or None if the run has none yet.
         """
-        self.wait()
-        stored = Team().lead(lambda: self.steps)
+        options = {
+            "only": only,
+            "rename": rename,
+            "strict": strict,
+            "cast": cast,
+            "convert": convert,
+        }
+        with between_steps("restore"):
+            self.wait()
+            if jax.process_count() > 1:  # each would judge for itself whether to try again
+                return self._restore(step, options)
+            return while_unchanged(lambda: self._restore(step, options), self.directory)
+
+    def _restore(self, step: int | None, options: dict[str, Any]) -> int | None:
+        listed = Team().lead(
+            lambda: [(n, str(folder)) for n, folder in list_steps(self.directory).items()]
+        )
+        stored = dict(listed)
         if step is not None and _count("step", step, 0) not in stored:
-            raise CheckpointError(f"{self.directory} has no step {step}. Its steps are {stored}.")
+            raise CheckpointError(
+                f"{self.directory} has no step {step}. Its steps are {list(stored)}."
+            )
         damage: list[str] = []
         for candidate in reversed(stored) if step is None else [operator.index(step)]:
-            folder = step_folder(self.directory, candidate)
+            refuse_dangling(Path(stored[candidate]))
             try:
-                report = save_restore.restore(
-                    folder, self._target, only=only, rename=rename, strict=strict, cast=cast
-                )
+                report = save_restore.restore(stored[candidate], self._target, **options)
             except DamagedError as error:
                 if step is not None:
                     raise
                 damage.append(str(error))
                 continue
             self.metadata, self._current = report.metadata, candidate
-            self._is_partial = bool(only or report.unexpected or cast or callable(rename))
+            is_changed = any(options[name] for name in ("only", "cast", "convert"))
+            self._is_partial = is_changed or bool(report.unexpected) or callable(options["rename"])
             self._superseded = [later for later in stored if later > candidate]
             if damage:
                 warn("\n".join([f"Restored step {candidate}, the newest good one.", *damage]))
             return candidate
         if damage:
             raise CheckpointError("\n".join([f"No step of {self.directory} is whole.", *damage]))
-        if self.directory.is_dir() and orbax_steps(self.directory):
+        if orbax_trees.steps_of(self.directory):
             warn(
                 f"Nothing was restored: the steps in {self.directory} are Orbax's, not a "
                 "Checkpointer's. To go on from the latest of them, call sv.restore on the folder."
@@ -244,18 +285,19 @@ class Checkpointer:
             )
         return {name: float(number) for name, number in numbers.items()}
 
-    def _check_order(self, step: int) -> bool:
-        """Whether `step` replaces itself. Raises if it would hide behind another run's steps."""
-        stored = [s for s in list_steps(self.directory) if s not in self._superseded]
+    def _check_order(self, step: int) -> str | None:
+        """The folder that `step` replaces, if any. Raises if it would hide behind other steps."""
+        folders = list_steps(self.directory)
+        stored = [number for number in folders if number not in self._superseded]
         if not stored or step > stored[-1]:
-            return False
+            return None
         if step == stored[-1] == self._current:
             if self._is_partial:
                 raise CheckpointError(
                     f"Cannot replace step {step}: it was restored in part or converted, so stored "
                     "values would be lost. Save under a later step, or to a new folder."
                 )
-            return True
+            return step_name(folders[step])
         raise CheckpointError(
             f"Cannot save step {step}: {self.directory} already has step {stored[-1]}. To go on "
             "from a stored step, call restore() and count from what it returns. For a new run, "
@@ -263,61 +305,52 @@ class Checkpointer:
         )
 
     def _write(self, save: Save, step: int) -> None:
-        if is_url(self.directory):
-            save.team.lead(lambda: remote.clear_debris(self.directory))
         # Later steps stay until the new one is ready to commit, unless one is in its way.
         if step in self._superseded:
             save.team.lead(self._set_aside)
-        save.run(show_progress=False, before_commit=self._set_aside)
+        try:
+            save.run(show_progress=False, before_commit=self._set_aside)
+        except CheckpointError as error:
+            if str(already_exists(save.path)) not in str(error):
+                raise
+            raise CheckpointError(
+                f"{save.path} already exists: it holds other files, or another program has just "
+                "saved this step. Move it away, and give each program a run's folder of its own."
+            ) from None
         self._current, self._superseded, self._is_partial = step, [], False
         save.team.lead(self._prune)
 
     def _set_aside(self) -> None:
-        later = [step_folder(self.directory, step) for step in self._superseded]
-        later = [folder for folder in later if folder.exists()]
-        if not later:
-            return
-        homes = (self.directory / _SET_ASIDE / str(number) for number in itertools.count(1))
-        home = next(home for home in homes if not home.exists())
-        with explained(f"move the later steps to {home}"):
-            home.mkdir(parents=True)
-            for folder in reversed(later):  # so that a crash leaves the start of one history
-                folder.rename(home / folder.name)
-            for changed in () if is_url(home) else (home, home.parent, self.directory):
-                atomic.sync(changed)
-        self._superseded = []
+        if self._superseded:
+            stored = list_steps(self.directory)
+            if later := [stored[step] for step in self._superseded if step in stored]:
+                runs.set_aside(self.directory, later)
+            self._superseded = []
 
     def _prune(self) -> None:
-        stored = list(list_steps(self.directory))
+        stored = list_steps(self.directory)
+        runs.clear_debris(self.directory, max(stored, default=0))
         if self._keep is None or len(stored) <= self._keep:
             return
         best = self._best_of(stored)
-        for step in stored[: -self._keep]:
+        for step in list(stored)[: -self._keep]:
             try:
                 if step != best:
-                    _remove(step_folder(self.directory, step))
+                    runs.remove(self.directory / step_name(stored[step]))
             except CheckpointError as error:
                 self._notices.setdefault(f"Step {step} was not pruned. {error}", True)
 
-    def _best_of(self, steps: list[int]) -> int | None:
+    def _best_of(self, steps: dict[int, Path]) -> int | None:
         if self._best is None:
             return None
         name, direction = self._best
         scores = {}
-        for step in steps:
+        for step, folder in steps.items():
             with contextlib.suppress(CheckpointError, FileNotFoundError):
-                score = manifest.read(step_folder(self.directory, step)).metrics.get(name, math.nan)
+                score = manifest.read(folder).metrics.get(name, math.nan)
                 if not math.isnan(score):
                     scores[step] = score if direction == "min" else -score
         return min(scores, key=scores.__getitem__, default=None)
-
-
-def _remove(folder: Path) -> None:
-    with explained(f"remove {folder}"):
-        if is_url(folder):
-            remote.remove(folder)
-        else:
-            atomic.remove(folder, manifest.check_ours)
 
 
 def _count(name: str, value: Any, least: int) -> int:

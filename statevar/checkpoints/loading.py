@@ -1,35 +1,41 @@
-"""Reading the arrays of a plan onto the devices where its variables live."""
+"""Reading the arrays of a plan, and putting them into its variables one after another."""
 
 from __future__ import annotations
 
-import concurrent.futures
-import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from statevar.checkpoints.background import in_threads
 from statevar.checkpoints.formats.entries import Entry, Source
-from statevar.checkpoints.formats.regions import Region, bounded, corners, full_region, raw_bytes
+from statevar.checkpoints.formats.regions import bounded, corners, full_region, raw_bytes
+from statevar.checkpoints.host_arrays import HostArray, Part, as_dtype
 from statevar.checkpoints.matching import Match, as_keys
 from statevar.checkpoints.progress import bytes_bar
 from statevar.core import access
+from statevar.core.cell import buffer_lock
+from statevar.core.convert import Placeholder
 from statevar.core.frames import current_frame, peek
-from statevar.core.variable import Variable, is_abstract
+from statevar.core.signals import Uninterrupted
+from statevar.core.variable import Variable, is_abstract, presents_another_value, stored_form
 from statevar.errors import CheckpointError
 
 _READERS = 4
 # Small arrays are read and placed in batches, since a thread or a transfer for each costs more.
 _BATCH_BYTES = 4 << 20
+_LEAST_BATCH_BYTES = 64 << 10
 
 
-class _Load:
+class Load:
     """One variable's way from the file to its devices."""
 
     def __init__(self, path: str, match: Match) -> None:
-        self.path, self.dtype = path, match.variable.dtype
+        self.path, self.variable, self.dtype = path, match.variable, match.variable.dtype
+        self.array: HostArray | None = None
         self.entries = [as_keys(entry, self.dtype) for entry in match.entries]
         self.entry, self.sharding = self.entries[0], _placement(match.variable)
         shape = self.entry.data_shape
@@ -46,8 +52,8 @@ class _Load:
             regions = (bounded(index, shape) for index in indices)
             self.regions = list({corners(region): region for region in regions}.values())
 
-    def read(self, source: Source) -> list[np.ndarray]:
-        """The parts of the value that this process's devices hold."""
+    def read(self, source: Source) -> None:
+        """Fetch the parts of the value that this process's devices hold."""
         parts = self._read(source, self.entry)
         for other in self.entries[1:]:
             if other.shape != self.entry.shape or not all(
@@ -59,52 +65,94 @@ class _Load:
                     f"the one variable '{self.path}'. Drop one with a rename function that returns "
                     "None for it. No variable was changed."
                 )
-        return parts
+        found = [Part(region, data, True) for region, data in zip(self.regions, parts, strict=True)]
+        self.array = HostArray(self.entry.data_shape, parts[0].dtype, found)
 
     def _read(self, source: Source, entry: Entry) -> list[np.ndarray]:
         parts = source.read_regions(entry.path, self.regions)
         return parts if entry.is_key else [_cast(part, self.dtype, self.path) for part in parts]
 
-    def assemble(self, parts: list[np.ndarray]) -> jax.Array:
-        shape = self.entry.data_shape
-        found = {corners(region): part for region, part in zip(self.regions, parts, strict=True)}
-
-        def part_at(index: Region | None) -> np.ndarray:
-            return found[corners(bounded(index or (), shape))]
-
-        return jax.make_array_from_callback(shape, self.sharding, part_at)
+    def to_store(self, value: jax.Array) -> jax.Array:
+        """Safetensors files, and checkpoints with no `is_raw`, have what `.value` gave."""
+        is_presented = self.entry.kind == type(self.variable).__name__ and not self.entry.is_raw
+        if is_presented and presents_another_value(self.variable):
+            return stored_form(self.variable, value)
+        return value
 
 
-def load(source: Source, matches: dict[str, Match]) -> list[jax.Array]:
-    """The new value of each variable, in order. No variable is touched."""
-    loads = [_Load(path, match) for path, match in matches.items()]
-    batches = list(_batches(loads))
-    values: list[jax.Array] = []
-    pool = concurrent.futures.ThreadPoolExecutor(_READERS)
+def read_all(source: Source, matches: dict[str, Match]) -> list[Load]:
+    """Read and check every value. They stay in host memory, and no variable is touched."""
+    loads = [Load(path, match) for path, match in matches.items()]
+
+    def read(batch: list[Load]) -> int:
+        for one in batch:
+            one.read(source)
+        return sum(one.entry.nbytes for one in batch)
+
     total = sum(one.entry.nbytes for one in loads)
+    with bytes_bar(f"Restoring {Path(source.path).name}", total) as bar:
+        for size in in_threads(read, _batches(loads, _BATCH_BYTES), _READERS):
+            bar.update(size)
+    return loads
+
+
+def assign_all(loads: list[Load]) -> None:
+    """Swap each new value for the old one, which waits on the host in case a later swap fails."""
+    largest = max((one.entry.nbytes for one in loads), default=0)
+    undoing: list[tuple[Load, HostArray | Placeholder]] = []
+    with Uninterrupted(), buffer_lock:
+        try:
+            for batch in _batches(loads, min(_BATCH_BYTES, max(largest, _LEAST_BATCH_BYTES))):
+                _swap(batch, undoing)
+        except Exception:
+            for one, old in undoing:
+                value = old if isinstance(old, Placeholder) else old.placed(one.sharding, one.dtype)
+                access.write_all([one.variable._cell], [value], check=False)
+            raise
+
+
+def _swap(batch: list[Load], undoing: list[tuple[Load, HostArray | Placeholder]]) -> None:
+    olds = [_old_value(one.variable) for one in batch]
+    # Waiting lets a failure show now, and the old arrays go before the next new ones come.
+    values = jax.block_until_ready(list(_placed(batch)))
+    access.write_all([one.variable._cell for one in batch], values)
+    undoing += zip(batch, olds, strict=True)
+
+
+def _old_value(variable: Variable) -> HostArray | Placeholder:
+    if is_abstract(variable):
+        return peek(variable._cell, current_frame()).value
+    value = access.look(variable._cell)
     try:
-        with bytes_bar(f"Restoring {source.path.name}", total) as bar:
-            results = pool.map(lambda batch: [one.read(source) for one in batch], batches)
-            for batch, parts in zip(batches, results, strict=True):
-                values += _place(batch, parts)
-                bar.update(sum(one.entry.nbytes for one in batch))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return values
+        return HostArray.of(value, copy=True)
+    except RuntimeError:  # it was deleted, or is the result of a step that failed
+        return Placeholder(jax.ShapeDtypeStruct(value.shape, value.dtype), "its array was lost")
 
 
-def _batches(loads: list[_Load]) -> Iterator[list[_Load]]:
-    ends = itertools.accumulate(one.entry.nbytes for one in loads)
-    for _, group in itertools.groupby(loads, lambda _: next(ends) // _BATCH_BYTES):
-        yield list(group)
+def _batches(loads: list[Load], most_bytes: int) -> list[list[Load]]:
+    batches: list[list[Load]] = []
+    room = -1
+    for one in loads:
+        if one.entry.nbytes > room:
+            batches.append([])
+            room = most_bytes
+        batches[-1].append(one)
+        room -= one.entry.nbytes
+    return batches
 
 
-def _place(batch: list[_Load], parts: list[list[np.ndarray]]) -> Iterator[jax.Array]:
-    rows = list(zip(batch, parts, strict=True))
-    unplaced = iter(jax.device_put([part[0] for one, part in rows if one.sharding is None]))
-    for one, part in rows:
-        value = next(unplaced) if one.sharding is None else one.assemble(part)
-        yield jax.random.wrap_key_data(value, dtype=one.dtype) if one.entry.is_key else value
+def _placed(batch: list[Load]) -> Iterator[jax.Array]:
+    arrays: list[Any] = [one.array for one in batch]
+    free = [
+        array.joined() for one, array in zip(batch, arrays, strict=True) if one.sharding is None
+    ]
+    unplaced = iter(jax.device_put(free))
+    for one, array in zip(batch, arrays, strict=True):
+        one.array = None  # on an accelerator, this frees its host memory
+        if one.sharding is None:
+            yield one.to_store(as_dtype(next(unplaced), one.dtype))
+        else:
+            yield one.to_store(array.placed(one.sharding, one.dtype))
 
 
 def _placement(variable: Variable) -> Any:
@@ -116,7 +164,7 @@ def _placement(variable: Variable) -> Any:
         # `nnx.eval_shape` names the mesh of `jax.set_mesh` without its devices.
         planned = peek(variable._cell, current_frame()).value.sharding
         if not isinstance(planned, jax.NamedSharding):
-            return None
+            return planned
         mesh = jax.sharding.get_mesh()
         fits = not mesh.empty and planned.mesh == mesh.abstract_mesh
         return jax.NamedSharding(mesh, planned.spec) if fits else None

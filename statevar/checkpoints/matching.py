@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 
 from statevar.checkpoints.formats.entries import Entry, Source
+from statevar.checkpoints.formats.in_memory import MappingSource
 from statevar.core.dtypes import is_key, key_data_shape
+from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 from statevar.graph.dropped import warn_of_dropped_members
@@ -26,8 +29,11 @@ from statevar.graph.paths import Graph, Target, join
 
 Rename: TypeAlias = "Mapping[str, str] | Callable[[str], str | None]"
 
+Convert: TypeAlias = Callable[[str, Any], Any]
+
 # Comparing names is slow, and after a few examples the pattern is plain.
 _MOST_SUGGESTIONS = 20
+_MOST_LISTED = 40
 
 
 @dataclasses.dataclass
@@ -43,6 +49,8 @@ class Plan:
     matches: dict[str, Match]
     missing: list[str]
     unexpected: list[str]
+    #: Where the entries of the matches are read from.
+    source: Source
 
 
 def plan(
@@ -52,6 +60,7 @@ def plan(
     rename: Rename | None,
     strict: bool,
     cast: bool,
+    convert: Convert | None = None,
 ) -> Plan:
     """What a restore would do. Raises one error that lists everything in its way."""
     graph = Graph(target)
@@ -74,15 +83,46 @@ def plan(
         for variable in found:
             by_variable.setdefault(id(variable), {})[entry.path] = entry
         if paths and not found and (only is None or _selects(only, entry, paths)):
-            unexpected.append(paths[0])
+            if entry.path not in source.extras:
+                unexpected.append(paths[0])
+            elif strict:
+                warn(f"{source.path} also holds the key '{entry.path}', which the target lacks.")
     pairs = {
         path: Match(variable, list(by_variable[id(variable)].values()))
         for path, variable in wanted.items()
         if id(variable) in by_variable
     }
-    result = Plan(pairs, [path for path in wanted if path not in pairs], unexpected)
+    missing = [path for path in wanted if path not in pairs]
+    if convert is not None:
+        source, pairs = _converted(source, pairs, convert)
+    result = Plan(pairs, missing, unexpected, source)
     _refuse_misfits(source, result, strict, cast)
     return result
+
+
+def _converted(
+    source: Source, matches: dict[str, Match], convert: Convert
+) -> tuple[Source, dict[str, Match]]:
+    converted, found = MappingSource(source.path), {}
+    for path, match in matches.items():
+        entries = []
+        for entry in match.entries:
+            stored = source.read(entry.path)
+            try:
+                array = convert(path, stored)
+            except Exception as error:
+                error.add_note(f"convert was given '{path}', of the shape {stored.shape}.")
+                raise
+            if array is None:
+                raise TypeError(f"convert gave None for '{path}'. It must return every array.")
+            converted.add(entry.path, array)
+            new = converted.entries[entry.path]
+            is_alike = (new.shape, new.dtype) == (stored.shape, stored.dtype.name)
+            new = entry if is_alike else dataclasses.replace(new, is_raw=entry.is_raw)
+            converted.entries[entry.path] = new
+            entries.append(new)
+        found[path] = Match(match.variable, entries)
+    return converted, found
 
 
 def _selects(given: Filter, entry: Entry, paths: list[str]) -> bool:
@@ -171,15 +211,39 @@ def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> No
         "Unexpected in the checkpoint (see rename=, only= and strict=False)": (
             found.unexpected if strict else []
         ),
-        "Wrong shape (only a batch axis may differ; leave these out with only=)": shapes,
+        "Wrong shape (only a batch axis may differ; see convert= and only=)": shapes,
         "Wrong dtype (cast=True converts numbers, but not complex ones to real)": dtypes,
     }
-    lines = [
-        "\n  ".join([f"{title}:", *problems]) for title, problems in sections.items() if problems
-    ]
+    lines = []
+    for title, problems in sections.items():
+        rest = [f"and {len(problems) - _MOST_LISTED:,} more"] * (len(problems) > _MOST_LISTED)
+        lines += ["\n  ".join([f"{title}:", *problems[:_MOST_LISTED], *rest])] if problems else []
     if lines:
         head = f"{source.path} does not fit the target, so no variable was changed."
-        raise CheckpointError("\n".join([head, *lines]))
+        raise CheckpointError("\n".join([head + _rename_advice(found), *lines]))
+
+
+def _rename_advice(found: Plan) -> str:
+    """The change of a prefix that pairs the most paths, if it pairs half of them."""
+    if not found.missing or not found.unexpected:
+        return ""
+    missing, first = set(found.missing), found.unexpected[0]
+    candidates = []
+    for old in reversed(_prefixes(first)[1:]):
+        rest = first[len(old) + bool(old) :]
+        ending = (path for path in found.missing if f".{path}".endswith(f".{rest}"))
+        candidates += [
+            (old, path[: -len(rest)].removesuffix(".")) for path in itertools.islice(ending, 5)
+        ]
+
+    def count(candidate: tuple[str, str]) -> int:
+        renamed = _by_prefix(dict([candidate]), [first])
+        return sum(renamed(path) in missing for path in found.unexpected)
+
+    best = max(candidates, key=count, default=None)
+    if best is None or 2 * count(best) < min(len(missing), len(found.unexpected)):
+        return ""
+    return f" Did you mean rename={dict([best])}? That pairs {count(best):,} more of the paths."
 
 
 def as_keys(entry: Entry, dtype: Any) -> Entry:
@@ -209,5 +273,7 @@ def _dtype_fits(entry: Entry, dtype: Any, cast: bool) -> bool:
         return True
     if is_key(dtype) or (stored.kind == "c" and dtype.kind != "c"):
         return False
+    if stored.kind in "iu" and stored.itemsize == 8 and jnp.issubdtype(dtype, jnp.integer):
+        return True  # other tools count in 64 bits; a value that does not fit is refused later
     kind = jnp.integer if stored.kind == "i" else jnp.inexact
     return cast or (entry.weak and jnp.issubdtype(dtype, kind))

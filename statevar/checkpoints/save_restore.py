@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from statevar.checkpoints import loading, matching
 from statevar.checkpoints.formats import safetensors_io
+from statevar.checkpoints.formats.entries import Source
+from statevar.checkpoints.formats.in_memory import from_mapping
 from statevar.checkpoints.formats.manifest import plain_data
-from statevar.checkpoints.formats.sources import open_source
-from statevar.checkpoints.matching import Rename
+from statevar.checkpoints.formats.sources import open_source, while_unchanged
+from statevar.checkpoints.matching import Convert, Rename
 from statevar.checkpoints.progress import bytes_bar
-from statevar.checkpoints.snapshot import Snapshot, refuse_traces
+from statevar.checkpoints.snapshot import Snapshot, between_steps
 from statevar.checkpoints.stores.locations import PathLike, locate
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
-from statevar.core import access
-from statevar.core.cell import buffer_lock
 from statevar.core.user_code import warn
-from statevar.core.variable import presents_another_value, stored_form
 from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter
 from statevar.graph.paths import Target
@@ -89,20 +88,22 @@ def save(
             f"sv.save writes a folder, so the name {folder.name} would mislead. "
             "Drop the suffix, or use sv.save_safetensors."
         )
-    Save(folder, Snapshot(target), overwrite, pack, plain_data(metadata, "metadata")).run(
-        show_progress=True
-    )
+    with between_steps("save"):
+        notes = plain_data(metadata, "metadata")
+        Save(folder, Snapshot(target), overwrite, pack, notes).run(show_progress=True)
 
 
 @public
 def restore(
-    path: PathLike,
-    target: Target,
+    path: PathLike | Mapping[str, Any] | None = None,
+    target: Target = None,
     *,
     only: Filter | None = None,
     rename: Rename | None = None,
     strict: bool = True,
     cast: bool = False,
+    convert: Convert | None = None,
+    source: PathLike | Mapping[str, Any] | None = None,
 ) -> RestoreReport:
     """Assign stored values to the variables of `target`, all of them or none.
 
@@ -110,13 +111,16 @@ def restore(
 
     Args:
         path: A checkpoint, a run's folder (its latest step), an Orbax checkpoint, a `.safetensors`
-            file or index, or an `.npz` file.
+            file or index, an `.npz` file or Flax's msgpack. Or a mapping from paths to arrays.
         target: A variable, a module, or any list, tuple or dict of them. It may be abstract.
         only: A filter on the target's variables. Whatever it does not select is ignored.
         rename: Maps stored path prefixes to the target's; the longest that fits is used. Or a
             function from a stored path to the target's, or to None to ignore that entry.
         strict: Whether missing and unexpected paths are errors. Wrong shapes always are.
         cast: Whether to convert stored values to the variables' dtypes.
+        convert: `convert(path, array)` gets each stored array under the target's path, and returns
+            the one to assign.
+        source: Another name for `path`.
 
     Raises:
         CheckpointError: If the checkpoint is damaged or does not fit. No variable has changed.
@@ -128,35 +132,33 @@ def restore(
         >>> print(report.restored, w.value)
         ['new'] 1.0
     """
-    refuse_traces("restore")
-    team, given = Team(), locate(path)
+    given = source if path is None else path
+    if given is None or (path is not None and source is not None):
+        raise TypeError("sv.restore needs one path or mapping, and then the target.")
 
-    def read(path: PathLike) -> tuple[RestoreReport, matching.Plan, list[jax.Array]]:
-        source = open_source(path)
-        plan = matching.plan(source, target, only, rename, strict, cast)
-        values = list(map(_to_store, plan.matches.values(), loading.load(source, plan.matches)))
-        if team.rank == 0 and (problems := source.file_problems()):
-            raise source.damaged(problems)
+    def read(opened: Source) -> tuple[RestoreReport, list[loading.Load]]:
+        plan = matching.plan(opened, target, only, rename, strict, cast, convert)
+        loads = loading.read_all(plan.source, plan.matches)
+        if team.rank == 0 and (problems := opened.file_problems()):
+            raise opened.damaged(problems)
         found = list(plan.matches), plan.missing, plan.unexpected
-        return RestoreReport(*found, source.metadata, source.step), plan, values
+        return RestoreReport(*found, opened.metadata, opened.step), loads
 
-    # One process picks a run's latest step, lest another see a newer one.
-    chosen = path if team.size == 1 else team.lead(lambda: str(open_source(path).path))
-    report, plan, values = team.each(lambda: read(chosen))
-    if not report.restored and (report.missing or report.unexpected):
-        warn(f"Nothing was restored: no path in {given} is one of the target's. Use rename=.")
-    with buffer_lock:
-        access.write_all([match.variable._cell for match in plan.matches.values()], values)
+    with between_steps("restore"):
+        team = Team()
+        if isinstance(given, Mapping):
+            report, loads = team.each(lambda: read(from_mapping(given)))
+        else:
+            # One process picks a run's latest step, lest another see a newer one.
+            chosen = given if team.size == 1 else team.lead(lambda: str(open_source(given).path))
+            report, loads = team.each(
+                lambda: while_unchanged(lambda: read(open_source(chosen)), chosen)
+            )
+        if not report.restored and (report.missing or report.unexpected):
+            where = "the mapping" if isinstance(given, Mapping) else locate(given)
+            warn(f"Nothing was restored: no path in {where} is one of the target's. Use rename=.")
+        loading.assign_all(loads)
     return report
-
-
-def _to_store(match: matching.Match, value: jax.Array) -> jax.Array:
-    """Safetensors files, and checkpoints with no `is_raw`, have what a subclass's `.value` gave."""
-    variable, entry = match.variable, match.entries[0]
-    is_presented = entry.kind == type(variable).__name__ and not entry.is_raw
-    return (
-        stored_form(variable, value) if is_presented and presents_another_value(variable) else value
-    )
 
 
 @public
@@ -170,7 +172,11 @@ def load_arrays(path: PathLike) -> dict[str, np.ndarray]:
         >>> sv.load_arrays("checkpoint")
         {'w': array([0., 0.], dtype=float32)}
     """
-    source, arrays = open_source(path), {}
+    return while_unchanged(lambda: _read_all(open_source(path)), path)
+
+
+def _read_all(source: Source) -> dict[str, np.ndarray]:
+    arrays = {}
     total = sum(entry.nbytes for entry in source.entries.values() if entry.is_numeric)
     with bytes_bar(f"Reading {source.path.name}", total) as bar:
         for name in source.entries:
@@ -198,4 +204,5 @@ def save_safetensors(path: PathLike, target: Target, *, overwrite: bool = False)
         >>> safetensors.numpy.load_file("model.safetensors")
         {'w': array([0., 0.], dtype=float32)}
     """
-    safetensors_io.write(locate(path), Snapshot(target, is_raw=False), overwrite)
+    with between_steps("save"):
+        safetensors_io.write(locate(path), Snapshot(target, is_raw=False), overwrite)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import jax
 import numpy as np
 
 from statevar import _jax
 from statevar.checkpoints.formats.entries import Entry
+from statevar.checkpoints.host_arrays import HostArray
 from statevar.core import access
 from statevar.core.cell import buffer_lock
-from statevar.core.dtypes import plain_numbers
 from statevar.core.frames import current_trace
+from statevar.core.signals import Postponed, in_handler
 from statevar.core.user_code import warn
 from statevar.core.variable import Variable, presents_another_value
 from statevar.errors import CheckpointError, TraceError
@@ -22,14 +25,19 @@ from statevar.graph.walk import NODES, is_container, walk
 
 
 class Snapshot:
-    """Cheap to take: arrays never change, and no step donates one that was read from a variable.
+    """It has whole variables of one step, whatever other threads and signal handlers do.
 
     Attributes:
-        arrays: By path, with typed keys as their data.
+        arrays: By path.
     """
 
     def __init__(
-        self, target: Target, *, is_whole_model: bool = False, is_raw: bool = True
+        self,
+        target: Target,
+        *,
+        is_whole_model: bool = False,
+        is_raw: bool = True,
+        copy: bool = False,
     ) -> None:
         """Take the current values.
 
@@ -37,9 +45,9 @@ class Snapshot:
             target: Whose variables to take.
             is_whole_model: Whether a model file holds the structure and all other values.
             is_raw: Whether to take what is stored, where a subclass computes another `.value`.
+            copy: Whether to copy the values, so that steps may go on and overwrite them.
         """
         self._is_raw = is_raw
-        refuse_traces("save")
         self._graph = Graph(target)
         # Where modules link to their neighbours, the other paths of shared variables are too many
         # to find in linear time. A model's structure already records its ties.
@@ -47,22 +55,27 @@ class Snapshot:
         if not is_whole_model:
             _refuse_loose_values(target)
             warn_of_dropped_members(target)
-        with buffer_lock:
-            self._values = {
-                path: access.read(v._cell) if is_raw else v.value
-                for path, v in self._graph.variables.items()
-            }
-        self.arrays = {path: plain_numbers(value) for path, value in self._values.items()}
+        read = access.look if copy else access.read
+        self.arrays: dict[str, HostArray] = {}
+        self._types: dict[str, _jax.Aval] = {}
+        with Postponed(), buffer_lock:
+            for path, variable in self._graph.variables.items():
+                value = read(variable._cell) if is_raw else variable.value
+                if value.is_deleted():
+                    raise CheckpointError(
+                        f"Cannot save '{path}': its array was donated or deleted. Assign it first."
+                    )
+                self.arrays[path], self._types[path] = HostArray.of(value, copy=copy), value.aval
 
     def entries(self) -> dict[str, Entry]:
         entries = {}
         for path, variable in self._graph.variables.items():
-            value = self._values[path]
+            aval = self._types[path]
             aliases = tuple(self._graph.paths_of(variable)[1:]) if self._lists_aliases else ()
-            key_shape = self.arrays[path].shape[value.ndim :]
-            kinds, dtype = _kinds(type(variable)), _dtype_name(value.dtype)
+            key_shape = self.arrays[path].shape[aval.ndim :]
+            kinds, dtype = _kinds(type(variable)), _dtype_name(aval.dtype)
             is_raw = self._is_raw and presents_another_value(variable)
-            entries[path] = Entry(path, value.shape, dtype, kinds, aliases, key_shape, is_raw)
+            entries[path] = Entry(path, aval.shape, dtype, kinds, aliases, key_shape, is_raw)
         return entries
 
 
@@ -89,9 +102,13 @@ def _refuse_loose_values(target: Target) -> None:
             warn(f"'{path}' is no variable, so it is not saved. Pass it in metadata=.")
 
 
-def refuse_traces(action: str) -> None:
-    if current_trace() is not _jax.EAGER:
+@contextlib.contextmanager
+def between_steps(action: str) -> Iterator[None]:
+    """Around a save or restore. A handler that did the same meanwhile would wait for its locks."""
+    if current_trace() is not _jax.EAGER and not in_handler():
         raise TraceError(
             f"Cannot {action} inside a transform: it would happen once, while tracing. "
             "Do it between calls."
         )
+    with Postponed(), _jax.outside_traces():
+        yield

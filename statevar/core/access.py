@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 import jax
 
 from statevar import _jax
-from statevar.core.cell import Binding, Cell, Stored
+from statevar.core.cell import Binding, Cell, Holder, Stored, buffer_lock
 from statevar.core.convert import Placeholder, checked, placed, to_array
 from statevar.core.frames import Frame, binding_of, current_frame, innermost, peek
+from statevar.core.signals import Uninterrupted
 from statevar.core.user_code import warn
 from statevar.errors import StaleReadWarning, TraceError
 
@@ -31,6 +32,13 @@ def read_raw(cell: Cell) -> Stored:
 
 def read(cell: Cell) -> jax.Array:
     value = read_raw(cell)
+    return value.array(cell) if isinstance(value, Placeholder) else value
+
+
+def look(cell: Cell) -> jax.Array:
+    """`read`, for a caller that holds `buffer_lock` until it has done with the array."""
+    is_direct = isinstance(cell.value, Holder) and current_frame() is None and cell.home is None
+    value = cell.value.look(cell) if is_direct else read_raw(cell)
     return value.array(cell) if isinstance(value, Placeholder) else value
 
 
@@ -76,13 +84,13 @@ def write_all(
     cells = list(cells)
     rows = zip(cells, values, cells if subjects is None else subjects, strict=True)
     pending = [_prepared(cell, value, check, subject) for cell, value, subject in rows]
-    try:
+    # No handler and no save in another thread may meet the variables at different steps.
+    with contextlib.ExitStack() as guards:
+        if len(pending) > 1 and any(isinstance(binding, Cell) for binding, _ in pending):
+            guards.enter_context(Uninterrupted())
+            guards.enter_context(buffer_lock)
         for binding, value in pending:
             binding.store(value)
-    except BaseException:  # an interrupt must not leave the variables at different steps
-        for binding, value in pending:
-            binding.store(value)
-        raise
 
 
 @contextlib.contextmanager

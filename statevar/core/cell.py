@@ -108,6 +108,10 @@ class Holder:
         """The value as an array that stays valid. Called with `buffer_lock` held."""
         raise NotImplementedError
 
+    def look(self, cell: Cell) -> Stored:
+        """The same, for a caller that has done with the array before it lets go of the lock."""
+        return self.share(cell)
+
     def release(self) -> None:
         """The cell is about to take another value."""
 

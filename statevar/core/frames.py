@@ -7,6 +7,7 @@ values, and a transform then commits the ones that were written.
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import enum
 import sys
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn, Self
 
 from statevar import _jax
 from statevar.core.cell import Binding, Cell, Stored, frozen_cells, next_serial
+from statevar.core.signals import OutsideTransforms, in_handler
 from statevar.errors import TraceError
 
 if TYPE_CHECKING:
@@ -98,20 +100,22 @@ class Frame:
         self.trace = current_trace()
         self.opener = _thread_and_task()
         self._previous = current_frame()
+        self._until_exit = contextlib.ExitStack()
+        if not self.is_stack and (self._previous is None or self._previous.is_stack):
+            self._until_exit.enter_context(OutsideTransforms())
         innermost.set(self)
         _jax.forget_values()
-        # A variable may have another value in here than the one that JAX has frozen.
-        self._caches = _jax.other_caches() if frozen_cells else None
+        if frozen_cells:  # a variable may have another value in here than the one that JAX has
+            self._until_exit.enter_context(_jax.other_caches())
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         innermost.set(self._previous)
-        if self._caches is not None:
-            self._caches.close()
         _jax.forget_values()
         # The frame may outlive its trace, and JAX would report what it holds as leaked.
         self.opener = self.trace = self.outer_trace = self.parent = self._previous = None
         self.bindings = {}
+        self._until_exit.close()
 
     def takes(self, cell: Cell) -> bool:
         """Whether reads and writes of `cell` stop at this frame."""
@@ -222,7 +226,7 @@ def resolve(
         is_stale = True
     elif crosses_cache and frame is None and (if_cached is IfCached.FREEZE or cell.home):
         cell.freeze()  # a variable with a home lives for one trace only, so is seldom changed
-    elif crosses_cache and if_cached is not IfCached.ALLOW:
+    elif crosses_cache and if_cached is not IfCached.ALLOW and not in_handler():
         _refuse_read(cell)
 
     binding = cell if frame is None else frame.bind(cell, writing)

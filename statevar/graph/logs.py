@@ -11,6 +11,7 @@ from statevar.graph.walk import NODES, STATEFUL, is_container, is_stateful
 _SHORT = 64
 #: Of a longer one, this many of the items that were searched before are searched again.
 _OVERLAP = 16
+_SCALARS = frozenset({bool, int, float, str, type(None)})
 
 
 def is_plain_container(value: object) -> bool:
@@ -32,6 +33,9 @@ class MemberSearch:
 
     def holds_members(self, container: Any) -> bool:
         """Whether there is a variable or a module anywhere in a plain container."""
+        items = container.values() if isinstance(container, dict) else container
+        if len(container) <= _SHORT and _SCALARS.issuperset(map(type, items)):
+            return False  # the usual case, such as a list of sizes
         pending, seen, long_ones = [container], {id(container)}, []
         while pending:
             container = pending.pop()

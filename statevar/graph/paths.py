@@ -119,8 +119,8 @@ class Graph:
         if not isinstance(target, NODES):
             raise TypeError(
                 "A target is a variable, a module, or a list, tuple or dict of them, but got "
-                f"{type(target).__name__}. Derive your class from sv.Module, wrap a Flax model with "
-                "sv.from_nnx or sv.from_linen, or pass the variables."
+                f"{type(target).__name__}. Derive your class from sv.Module, wrap a Flax model "
+                "with sv.from_nnx or sv.from_linen, or pass the variables."
             )
         self._target: Target = target
         #: By the id of each object: its children, and the length of its shortest path.

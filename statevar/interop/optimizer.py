@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from statevar import _jax
 from statevar.core import access
 from statevar.core.arraylike import unwrap
 from statevar.core.convert import checked
@@ -198,6 +199,7 @@ class Optimizer(Module):
         for name in extra.keys() & self.settings.keys():
             warn(f"{name}= does not change that setting. Assign optimizer.settings[{name!r}].")
         update, values, slots = self._transformation().update, _values(params), self._slots()
+        grads = _after_backward_pass(grads)
         updates, state = update(grads, self.optax_state, values, **_taken_by(update, extra))
         for path, param in params.items():
             if np.ndim(updates[path]) > param.ndim:
@@ -324,6 +326,15 @@ def _find_params(target: Target) -> Params:
     if not params:
         raise StateError("The optimizer's target has no TrainVar, so there is nothing to train.")
     return params
+
+
+def _after_backward_pass(grads: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    """Keep XLA from updating a weight that the backward pass still needs, and so has to copy.
+
+    On an accelerator the barrier would stop updates from overlapping with that pass.
+    """
+    is_on_cpu = _jax.is_staging() and jax.default_backend() == "cpu"
+    return jax.lax.optimization_barrier(grads) if is_on_cpu else grads
 
 
 def _taken_by(update: Function, extra: dict[str, Any]) -> dict[str, Any]:

@@ -12,16 +12,16 @@ from typing import Any
 import jax
 
 from statevar.checkpoints.formats import manifest
-from statevar.checkpoints.snapshot import refuse_traces
-from statevar.checkpoints.stores import atomic
+from statevar.checkpoints.snapshot import between_steps
+from statevar.checkpoints.stores import atomic, attempts, drafts
 from statevar.checkpoints.stores.locations import (
     PathLike,
     explained,
     holds_checkpoint,
-    is_url,
     locate,
     surviving,
 )
+from statevar.checkpoints.stores.objects import ObjectPath, has_bytes
 from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.model_files import text as text_format
@@ -47,6 +47,7 @@ MOST_TEXT_BYTES = 256 << 20
 
 _FORMATS = {".json": "json", ".yaml": "yaml", ".yml": "yaml"}
 _MARK = re.compile(rf"""format["']?\s*:\s*["']?{FORMAT}""")
+_ATTEMPT = re.compile(rf"""attempt["']?\s*:\s*["']?({drafts.PATTERN.pattern})""")
 
 
 @public
@@ -101,13 +102,51 @@ def save_model(
         >>> sv.load_model("model.yaml")
         Module(w=TrainVar(float32[], 1.0))
     """
-    refuse_traces("save a model")
-    target = _local(path)
+    with between_steps("save a model"):
+        _save(locate(path), model, format, combine, weights, codecs, overwrite)
+
+
+def _save(
+    target: Path,
+    model: Any,
+    format: str,
+    combine: bool,
+    weights: bool,
+    codecs: Iterable[Codec],
+    overwrite: bool,
+) -> None:
     format = _chosen_format(format, target if combine else None)
     if jax.process_count() > 1:
         raise CheckpointError("save_model works in one process. Under jax.distributed use sv.save.")
     encoder = Encoder(codecs_in_order(codecs))
     document, others = _document(model, encoder, combine=combine, weights=weights, saving=True)
+    content = _content(document, format)
+    for name in encoder.superseded:
+        warn(
+            f"The model holds a class named {name}, but that name now means another class, which "
+            "is the one that loading will build. If that is not meant, give it a name of its own."
+        )
+    stored = (node.get("$stored", "") for node, _, _ in encoder.arrays)
+    has_weights = any(where.startswith(WEIGHTS) for where in stored)
+    in_store = atomic.without_swapping(target)
+    if in_store is None:
+        with atomic.replacing(target, overwrite=overwrite, check_ours=_check_ours) as new:
+            if combine:
+                new.write_bytes(content)
+                return
+            new.mkdir()
+            (new / f"model.{format}").write_bytes(content)
+            write_values(new, model, has_weights, others)
+    elif combine:
+        attempts.write_file(in_store, content, overwrite, _check_ours)
+    else:
+        file = in_store / f"model.{format}"
+        with attempts.attempting(file, overwrite=overwrite, check_ours=_check_ours) as attempt:
+            write_values(target / attempt.name, model, has_weights, others)
+            attempt.commit(_content({**document, "attempt": attempt.name}, format))
+
+
+def _content(document: dict[str, Any], format: str) -> bytes:
     try:
         text = text_format.to_yaml(document) if format == "yaml" else text_format.to_json(document)
         content = text.removesuffix("\n").encode() + b"\n"
@@ -118,19 +157,7 @@ def save_model(
             f"The model's structure takes more than {MOST_TEXT_BYTES >> 20} MiB of text, so it "
             "would not load. Keep long lists of numbers in arrays."
         )
-    for name in encoder.superseded:
-        warn(
-            f"The model holds a class named {name}, but that name now means another class, which "
-            "is the one that loading will build. If that is not meant, give it a name of its own."
-        )
-    with atomic.replacing(target, overwrite=overwrite, check_ours=_check_ours) as new:
-        if combine:
-            new.write_bytes(content)
-            return
-        new.mkdir()
-        (new / f"model.{format}").write_bytes(content)
-        stored = (node.get("$stored", "") for node, _, _ in encoder.arrays)
-        write_values(new, model, any(where.startswith(WEIGHTS) for where in stored), others)
+    return content
 
 
 @public
@@ -156,18 +183,21 @@ def load_model(path: PathLike, *, allow: Any = (), codecs: Iterable[Codec] = ())
         >>> sv.load_model("model")
         Module(w=TrainVar(float32[], 1.0), activation=relu)
     """
-    refuse_traces("load a model")
-    names, known, given = Names(allow), codecs_in_order(codecs), _local(path)
+    with between_steps("load a model"):
+        return _load(locate(path), Names(allow), codecs_in_order(codecs))
+
+
+def _load(given: Path, names: Names, codecs: dict[str, Codec]) -> Any:
     with explained(f"read {given}"):
         file = _structure_file(surviving(given))
-        before = file.stat()
+        before = _version(file)
         text, document = _read(file)
     index = Index(file, text, document["model"])
     index.require_allowed(names)
-    reader = ValueReader(file.parent, document["weights"])
-    model = Decoder(index, names, known, reader).decode(document["model"])
+    reader = ValueReader(file.parent / document.get("attempt", ""), document["weights"])
+    model = Decoder(index, names, codecs, reader).decode(document["model"])
     with explained(f"read {given}"):
-        if file.stat().st_ino != before.st_ino:  # the values may be those of a newer save
+        if _version(file) != before:  # the values may be those of a newer save
             raise CheckpointError(f"{given} was replaced while it was being read. Try again.")
     if reader.zeroed:
         warn(
@@ -189,13 +219,8 @@ def _document(
     return document, others
 
 
-def _local(path: PathLike) -> Path:
-    found = locate(path)
-    if is_url(found):
-        raise CheckpointError(
-            f"Model files must be local, but got {found}. Copy it, or use sv.save."
-        )
-    return found
+def _version(file: Path) -> object:
+    return file.version() if isinstance(file, ObjectPath) else file.stat().st_ino
 
 
 def _chosen_format(format: str, file: Path | None) -> str:
@@ -226,7 +251,7 @@ def _structure_file(path: Path) -> Path:
 
 
 def _text(file: Path) -> str:
-    if file.stat().st_size > MOST_TEXT_BYTES:
+    if has_bytes(file, MOST_TEXT_BYTES + 1):
         raise ValueError(f"it is larger than {MOST_TEXT_BYTES >> 20} MiB")
     content = file.read_bytes()
     try:
@@ -262,7 +287,9 @@ def _checked_header(document: Any) -> dict[str, Any]:
             f"it has the version {version!r:.60}, and this statevar reads version {VERSION}. "
             "For a newer file, upgrade statevar"
         )
-    if document.keys() != {"format", "version", "weights", "model"}:
+    if "attempt" in document and not drafts.PATTERN.fullmatch(str(document["attempt"])):
+        raise ValueError("attempt must be the name of the folder that has its values")
+    if document.keys() - {"attempt"} != {"format", "version", "weights", "model"}:
         raise ValueError(
             f"its keys must be format, version, weights and model, not {list(document)!s:.200}"
         )
@@ -271,7 +298,8 @@ def _checked_header(document: Any) -> dict[str, Any]:
     return document
 
 
-def _check_ours(path: Path) -> None:
+def _check_ours(path: Path) -> str | None:
+    """Raise unless statevar wrote all that is at `path`. Gives the attempt that is committed."""
     advice = "statevar deletes only what it wrote: move that away, or pick another path."
     file = None
     with contextlib.suppress(CheckpointError, ValueError):
@@ -282,5 +310,7 @@ def _check_ours(path: Path) -> None:
     for child in sorted(path.iterdir()) if path.is_dir() else ():
         if child.name in (WEIGHTS, ARRAYS):
             manifest.check_ours(child)
-        elif child != file:
+        elif child != file and not drafts.PATTERN.fullmatch(child.name):
             raise CheckpointError(f"{path} also holds {child.name}. {advice}")
+    attempt = _ATTEMPT.search(_text(file))
+    return attempt and attempt[1]

@@ -13,6 +13,8 @@ from typing import Any
 
 import yaml
 
+from statevar.model_files.slips import comment_on
+
 MOST_DEPTH = 200
 MOST_ALIASED_VALUES = 1_000_000
 TOO_DEEP = f"it is nested more than {MOST_DEPTH} levels deep"
@@ -31,6 +33,7 @@ _WORDS = {
     for word in words.split()
     for spelling in (word, word.upper(), word.title())
 } | {"": None}
+_BOOLS_OF_YAML_1_1 = ("y", "Y", "n", "N")
 _INTEGER = re.compile(r"[-+]?([0-9]+(_[0-9]+)*|0x[0-9a-fA-F]+|0o[0-7]+|0b[01]+)")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(_[0-9]+)*(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _PLAIN = re.compile(r"[A-Za-z_$][A-Za-z0-9_.$<>-]*")
@@ -93,7 +96,7 @@ def to_yaml(data: Any) -> str:
     _add_events(data, events)
     events += [yaml.DocumentEndEvent(), yaml.StreamEndEvent()]
     dumper: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    return yaml.emit(events, Dumper=dumper, width=_WIDTH, allow_unicode=True)
+    return yaml.emit(events, Dumper=dumper, width=_WIDTH, allow_unicode=True) + comment_on(data)
 
 
 def _add_events(data: Any, events: list[Any]) -> None:
@@ -110,7 +113,7 @@ def _add_events(data: Any, events: list[Any]) -> None:
             _add_events(item, events)
         events.append(yaml.SequenceEndEvent())
     elif isinstance(data, str):
-        is_plain = _PLAIN.fullmatch(data) and data not in _WORDS
+        is_plain = _PLAIN.fullmatch(data) and data not in _WORDS and data not in _BOOLS_OF_YAML_1_1
         events.append(
             yaml.ScalarEvent(None, None, (True, True), data, style="" if is_plain else '"')
         )
@@ -149,7 +152,7 @@ def line_of(text: str, steps: list[Any]) -> int | None:
 
 def from_yaml(text: str) -> Any:
     """Built from the parser's events, so no tag makes an object and limits apply as it reads."""
-    reader = _YamlReader(_events(text))
+    reader = _YamlReader(_events(text), guarded_keys(text))
     try:
         return reader.document()
     except yaml.MarkedYAMLError as error:
@@ -170,8 +173,8 @@ def _located(text: str, line: int, column: int, problem: str) -> ValueError:
 
 
 class _YamlReader:
-    def __init__(self, events: Iterator[Any]) -> None:
-        self.events = events
+    def __init__(self, events: Iterator[Any], guarded: frozenset[str]) -> None:
+        self.events, self.guarded = events, guarded
         self.mark: Any = None
         #: By name: the value, how many values it holds, and how deep they go.
         self.anchors: dict[str, tuple[Any, int, int]] = {}
@@ -186,7 +189,7 @@ class _YamlReader:
                     raise ValueError("a second YAML document starts here")
         return found[0] if found else None
 
-    def value(self, event: Any, depth: int) -> Any:
+    def value(self, event: Any, depth: int, key: str = "") -> Any:
         self.mark = event.start_mark
         if isinstance(event, yaml.AliasEvent):
             return self.alias(str(event.anchor), depth)
@@ -201,11 +204,13 @@ class _YamlReader:
         if isinstance(event, yaml.ScalarEvent):
             is_text = tag in ("str", "!") or (event.style and not tag)
             value = event.value if is_text else _scalar(event.value)
+            if key in self.guarded and isinstance(value, str) and not is_text:
+                raise slip(key, value)
             value = float(value) if tag == "float" and value is not None else value
         elif isinstance(event, yaml.SequenceStartEvent):
             value = []
             while not isinstance(item := next(self.events), yaml.SequenceEndEvent):
-                value.append(self.value(item, depth + 1))
+                value.append(self.value(item, depth + 1, key))
         else:
             value = self.mapping(depth)
         if event.anchor:
@@ -222,7 +227,7 @@ class _YamlReader:
                 raise ValueError("a key must be plain text")
             if key.value in own:
                 raise ValueError(f"the key {key.value!r:.60} is given twice")
-            value = self.value(next(self.events), depth + 1)
+            value = self.value(next(self.events), depth + 1, key.value)
             if key.value != "<<" or key.style:
                 own[key.value] = value
                 continue

@@ -6,14 +6,14 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from statevar import _jax
-from statevar.checkpoints.formats.sources import Entry, Source, open_source
+from statevar.checkpoints.formats.sources import Entry, Source, open_source, while_unchanged
 from statevar.checkpoints.stores.atomic import replace_file
 from statevar.core.cell import Layout
 from statevar.core.convert import Placeholder
@@ -92,11 +92,15 @@ def stats(
     """
     check_filters(filters)
     names, functions = _chosen_columns(columns)
-    is_path = isinstance(target_or_path, str | os.PathLike)
-    items = (
-        _stored(open_source(target_or_path), filters) if is_path else _live(target_or_path, filters)
-    )
-    rows = (_row(item, names, functions) for item in items)
+
+    def rows_of(items: Iterable[_Item]) -> list[dict[str, Any]]:
+        return [_row(item, names, functions) for item in items]
+
+    if isinstance(target_or_path, str | os.PathLike):
+        path = target_or_path
+        rows = while_unchanged(lambda: rows_of(_stored(open_source(path), filters)), path)
+    else:
+        rows = rows_of(_live(target_or_path, filters))
     return Statistics(names, [{name: row.get(name) for name in names} for row in rows])
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,16 +20,34 @@ from statevar.runtime.pack_math import unstack
 
 
 class Owned(Holder):
-    """An array that nobody else has seen, so that a step may donate it."""
+    """An array that a step may donate, unless a reader has it too."""
 
-    __slots__ = ("array",)
+    __slots__ = ("__weakref__", "array")
 
     def __init__(self, array: jax.Array) -> None:
         self.array = array
 
     def share(self, cell: Cell) -> jax.Array:
-        cell.replace(self.array)  # the reader may keep it, so the next step must work on a copy
+        lent.add(self)  # the reader may keep it, so the next step must work on a copy
         return self.array
+
+    def look(self, cell: Cell) -> jax.Array:
+        return self.array
+
+
+#: The holders whose arrays have been read since they were last updated.
+lent: weakref.WeakSet[Owned] = weakref.WeakSet()
+
+
+def take_back(holders: Iterable[Owned]) -> None:
+    """Give each an array that nobody else has, with room for only one more copy at a time."""
+    under_way = None
+    for holder in holders:
+        if under_way is not None:
+            under_way.block_until_ready()
+        holder.array = _private_copy(holder.array)
+        lent.discard(holder)
+        under_way = holder.array if holder.array.nbytes > _SMALL_BYTES else None
 
 
 class KeyData(Holder):
@@ -139,7 +157,10 @@ def plain_array(cell: Cell) -> jax.Array:
     return value.array(cell) if isinstance(value, Placeholder) else value
 
 
-def private_copy(array: jax.Array) -> jax.Array:
+_SMALL_BYTES = 1 << 16
+
+
+def _private_copy(array: jax.Array) -> jax.Array:
     if array.is_fully_addressable:
         return jax.device_put(array, may_alias=False)  # unlike `jnp.copy`, it compiles nothing
     return jnp.copy(array)

@@ -22,8 +22,8 @@ from statevar.runtime.buffers import (
     Pack,
     Restacked,
     Row,
+    lent,
     plain_array,
-    private_copy,
 )
 from statevar.runtime.ports import Form, Port, Use, choose_ports
 from statevar.runtime.settings import settings
@@ -63,9 +63,11 @@ class Connection(NamedTuple):
         if port.form is Form.KEY_DATA:
             if not isinstance(value, KeyData):
                 cell.replace(KeyData(plain_numbers(plain_array(cell)), port.dtype))
-        elif port.form is Form.DONATED:
+        elif port.is_donated:
             if not isinstance(value, Owned):
-                cell.replace(Owned(private_copy(plain_array(cell))))
+                holder = Owned(plain_array(cell))
+                lent.add(holder)  # whoever assigned the array may still have it
+                cell.replace(holder)
         elif port.outputs or not isinstance(value, Owned | Row):  # a reader leaves those in place
             cell.replace(plain_array(cell))
             return Address(cell, "value")

@@ -39,7 +39,8 @@ class StaleConfig(Exception):
     """JAX wants to trace again, so its configuration may not be the one we traced under.
 
     Comparing configurations would cost a warm call more than all else that it does. JAX's dispatch
-    compares them anyway, and this is how we learn that it found a difference.
+    compares them anyway, and this is how we learn that it found a difference. It is also raised
+    if JAX wants to compile again, as for arguments on other devices, which must not hold the lock.
     """
 
 
@@ -60,8 +61,13 @@ def retrace_allowed() -> Iterator[None]:
         _thread.retrace_allowed = before
 
 
+def _require_permission() -> None:
+    if not _thread.retrace_allowed:
+        raise StaleConfig
+
+
 _shared: collections.OrderedDict[Hashable, jax.stages.Wrapped] = collections.OrderedDict()
-_shared_lock = threading.Lock()
+_shared_lock = threading.RLock()
 
 
 def shared_executable(
@@ -86,8 +92,7 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> jax.stages.Wr
     first_argument = first_port + len(read)
 
     def step(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        if not _thread.retrace_allowed:
-            raise StaleConfig
+        _require_permission()
         closure: dict[int | None, jax.Array] = {}
         closure.update(zip(signature.constant_inputs, arrays, strict=False))
         input_packs: dict[Any, jax.Array] = {}
@@ -103,11 +108,11 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> jax.stages.Wr
         state = [_array_for(port, results) for port in written]
         first_output = sum(len(port.outputs) for port in written)
         outputs = [results[i] for i in range(first_output, len(jaxpr.outvars))]
-        return *state, *outputs
+        return _jax.checked_when_compiled([*state, *outputs], _require_permission)
 
     step.__name__ = step.__qualname__ = name
     options = signature.options
-    donated = [i for i, port in enumerate(read, first_port) if port.form is Form.DONATED]
+    donated = [i for i, port in enumerate(read, first_port) if port.is_donated]
     donated += [first_argument + i for i in options.donated]
     shardings = options.shardings(first_argument, [port.sharding for port in written])
     return jax.jit(step, donate_argnums=donated, **shardings, **options.for_compiling())

@@ -11,14 +11,19 @@ import enum
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 from jax.sharding import Sharding
 
 from statevar import _jax
+from statevar._jax import jaxprs
 from statevar.core.dtypes import is_key
 from statevar.runtime import pack_math
 
 # Measured on CPU; docs/performance.md gives the reasons.
 DONATE_FROM_BYTES = 1 << 17
+DONATE_FROM_COUNT = 12
+SLIGHT_STATE_BYTES = 1 << 25
+MOST_WORK_PER_BYTE = 20
 PACK_UP_TO_BYTES = 1 << 12
 PACK_FROM_COUNT = 48
 PACK_LENGTH = 16
@@ -30,7 +35,6 @@ Group: TypeAlias = list[int]
 
 class Form(enum.Enum):
     PLAIN = enum.auto()
-    DONATED = enum.auto()
     KEY_DATA = enum.auto()
     PACK = enum.auto()
 
@@ -46,6 +50,7 @@ class Port(NamedTuple):
     outputs: tuple[int, ...]
     dtype: Any
     sharding: Sharding | None
+    is_donated: bool = False
 
 
 class Use(NamedTuple):
@@ -75,14 +80,29 @@ def choose_ports(
             chosen.append((Form.KEY_DATA, [i]))
         elif may_pack and _fits_in_a_pack(use):
             small[use.aval].append(i)
-        elif may_donate and use.is_updated and use.nbytes >= DONATE_FROM_BYTES:
-            chosen.append((Form.DONATED, [i]))
         else:
             chosen.append((Form.PLAIN, [i]))
     for group in _packs(jaxpr, uses, list(small.values())):
         chosen.append((Form.PACK if len(group) > 1 else Form.PLAIN, group))
-    ports = [(_port(form, [uses[i] for i in group]), group) for form, group in chosen]
+    sizes = [uses[i].nbytes for form, (i, *_) in chosen if _can_donate(form, uses[i])]
+    donates = may_donate and _donation_pays(jaxpr, sizes)
+    ports = [(_port(form, [uses[i] for i in group], donates), group) for form, group in chosen]
     return sorted(ports, key=lambda pair: not pair[0].outputs)
+
+
+def _can_donate(form: Form, use: Use) -> bool:
+    """A key that was read shares its data, and packs are too few to gain by it."""
+    return use.is_updated and form is Form.PLAIN
+
+
+def _donation_pays(jaxpr: _jax.Jaxpr, sizes: list[int]) -> bool:
+    """It saves an allocation for each array, and costs the guard against signals once."""
+    if len(sizes) < DONATE_FROM_COUNT and max(sizes, default=0) < DONATE_FROM_BYTES:
+        return False
+    # XLA's CPU backend uses fresh results as scratch space too. Without them a step with much work
+    # needs a larger block of its own, and from 32 MiB on, the allocator clears that at each call.
+    is_slight = sum(sizes) < SLIGHT_STATE_BYTES and jax.default_backend() == "cpu"
+    return not is_slight or jaxprs.bytes_computed(jaxpr) < MOST_WORK_PER_BYTE * sum(sizes)
 
 
 def _fits_in_a_pack(use: Use) -> bool:
@@ -90,10 +110,11 @@ def _fits_in_a_pack(use: Use) -> bool:
     return use.is_updated and is_small and use.sharding is None and pack_math.can_stack(use.aval)
 
 
-def _port(form: Form, members: list[Use]) -> Port:
+def _port(form: Form, members: list[Use], donates: bool) -> Port:
     inputs = tuple(use.input for use in members if use.input is not None)
     outputs = tuple(use.output for use in members if use.output is not None)
-    return Port(form, inputs, outputs, members[0].aval.dtype, members[0].sharding)
+    is_donated = donates and _can_donate(form, members[0])
+    return Port(form, inputs, outputs, members[0].aval.dtype, members[0].sharding, is_donated)
 
 
 def _packs(jaxpr: _jax.Jaxpr, uses: Sequence[Use], by_type: list[Group]) -> Iterator[Group]:

@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import signal
-import threading
 from collections.abc import Iterator, Sequence
-from itertools import chain, starmap
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -18,8 +14,9 @@ from statevar import _jax
 from statevar.core.cell import Cell, Holder, buffer_lock, epochs
 from statevar.core.convert import Placeholder
 from statevar.core.dtypes import key_data_shape, plain_numbers
+from statevar.core.signals import OutsideTransforms, Uninterrupted
 from statevar.engine.capture import Staged, commit
-from statevar.runtime.buffers import KeyData, Owned, plain_array
+from statevar.runtime.buffers import KeyData, Owned, lent, plain_array, take_back
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.connections import Address, connect
 from statevar.runtime.executable import Signature, retrace_allowed, shared_executable
@@ -47,7 +44,7 @@ class Program:
         self._connections = connections
         self._read = [connection for connection in connections if connection.port.inputs]
         self._written = [connection for connection in connections if connection.port.outputs]
-        self._donated = [cells[0] for port, cells, _ in connections if port.form is Form.DONATED]
+        self._donated = [cells[0] for port, cells, _ in connections if port.is_donated]
         constants = {i: item for i, item in enumerate(staged.closure) if not isinstance(item, Cell)}
         self._constants = [_on_device(constant) for constant in constants.values()]
         signature = Signature(tuple(port for port, _, _ in connections), tuple(constants), options)
@@ -56,33 +53,26 @@ class Program:
 
         #: Whether a run is known to leave every variable's type and sharding as they were.
         self._types_are_stable = False
-        #: Types are stable and nothing is donated, so an interrupt can lose nothing.
+        #: Types are stable and nothing is donated, so a signal handler can do no harm.
         self._can_use_fast_path = False
         #: The epoch of the holders for which the addresses below were worked out.
         self._prepared_at: int | None = None
-        #: The cell, if the program does nothing but update one. Overhead counts most there.
-        self._lone: Cell | None = None
         #: The holders and the names of the addresses, apart, as `map(getattr, ...)` takes them.
         self._sources = self._sinks = _columns([])
+        self._owned: frozenset[Owned] = frozenset()
 
     def run(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
         """Update the variables, and give the function's output arrays."""
         if self._can_use_fast_path:
             with buffer_lock:
-                if self._prepared_at != epochs.holders:
-                    self._prepare()
-                lone = self._lone
-                if lone is not None:
-                    step = self.executable
-                    results = step(lone.value, *arguments) if arguments else step(lone.value)
-                    lone.value = results[0]
-                    return results[1:]
-                results = self.executable(*map(getattr, *self._sources), *arguments)
-                _exhaust(map(setattr, *self._sinks, results))
-                return results[len(self._written) :]
+                if self._prepared_at == epochs.holders:
+                    results = iter(self.executable(*map(getattr, *self._sources), *arguments))
+                    _exhaust(map(setattr, *self._sinks, results))
+                    return [*results]
         if self._has_callbacks:
             return self._run_with_callbacks(arguments)
-        with _interrupts_deferred(), buffer_lock:
+        # JAX may run Python, and so a signal handler, between donating the inputs and returning.
+        with Uninterrupted(), buffer_lock:
             try:
                 if self._donated and (jax.debug_nans.value or jax.debug_infs.value):
                     return self._run_on_copies(arguments)
@@ -99,7 +89,17 @@ class Program:
         """Run, letting JAX trace. The caller has checked that JAX's configuration is ours."""
         self._types_are_stable = self._can_use_fast_path = False
         with retrace_allowed():
+            if not self._has_callbacks:
+                self._compile(arguments)
             return self.run(arguments)
+
+    def _compile(self, arguments: Sequence[object]) -> None:
+        """Fill JAX's caches beforehand, so that the steps of other threads need not wait."""
+        with Uninterrupted(), buffer_lock:
+            self._prepare()
+            types = [*map(_type_of, map(getattr, *self._sources))]
+        with OutsideTransforms():
+            self.executable.lower(*types, *arguments).compile()
 
     def run_with(self, compiled: jax.stages.Compiled) -> None:
         """Use what was compiled from `lower` in place of the jitted function."""
@@ -113,10 +113,9 @@ class Program:
     def _dispatch(self, arguments: Sequence[object]) -> list[jax.Array]:
         if self._prepared_at != epochs.holders:
             self._prepare()
-        inputs = [*map(getattr, *self._sources), *arguments]
-        # The step runs only when the first result is asked for. So one C call runs it and stores
-        # its results, and a signal handler that saves cannot come between and meet donated arrays.
-        results = chain.from_iterable(starmap(self.executable, (inputs,)))
+        if lent:
+            take_back([holder for holder in lent if holder in self._owned])
+        results = iter(self.executable(*map(getattr, *self._sources), *arguments))
         _exhaust(map(setattr, *self._sinks, results))
         return [*results]
 
@@ -133,7 +132,7 @@ class Program:
                 sinks.append(address)
         self._sources, self._sinks = _columns(sources), _columns(sinks)
         cells = [holder for holder, _ in sinks if isinstance(holder, Cell)]
-        self._lone = cells[0] if len(cells) == len(sinks) == 1 and sources == sinks else None
+        self._owned = frozenset(holder for holder, _ in sinks if isinstance(holder, Owned))
         # A written cell that had no value is about to change its form without a new epoch.
         is_lasting = not any(isinstance(cell.value, Holder) for cell in cells)
         self._prepared_at = epochs.holders if is_lasting else None
@@ -144,8 +143,7 @@ class Program:
         for port, cells, _ in self._written:
             value = cells[0].value
             if port.form is not Form.PACK:
-                # Sharing an owned array would make the next step copy it.
-                cells[0].adopt_type(value.array if isinstance(value, Owned) else cells[0].shared())
+                cells[0].adopt_type(value.look(cells[0]) if isinstance(value, Holder) else value)
             elif value.pack.array.aval.sharding.mesh.size > 1:
                 for cell in cells:  # sharded arguments have spread the pack over a mesh
                     cell.store(cell.shared())
@@ -204,18 +202,9 @@ def _on_device(constant: object) -> object:
     return constant
 
 
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C, because JAX may run Python between donating inputs and returning."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    received: list[tuple[int, FrameType | None]] = []
-    try:
-        signal.signal(signal.SIGINT, lambda number, frame: received.append((number, frame)))
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(*received[0])
+def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    """All that JAX compiles for. Another thread may donate the array itself in the meantime."""
+    sharding = array.sharding if array.committed else None
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=sharding, weak_type=array.aval.weak_type
+    )

@@ -1,6 +1,8 @@
 """One of the two processes of `test_two_processes`, with two devices of its own."""
 
+import signal
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -9,7 +11,8 @@ import pytest
 from checkpoint_helpers import damage, names_in
 
 import statevar as sv
-from statevar.checkpoints.formats import chunks, orbax_io
+from statevar.checkpoints.formats import chunks, orbax_writer
+from statevar.checkpoints.stores import atomic
 from statevar.checkpoints.team import Team
 
 address, folder, rank = sys.argv[1], Path(sys.argv[2]), int(sys.argv[3])
@@ -72,9 +75,29 @@ with pytest.raises(sv.CheckpointError, match=r"different values for \['local'\]"
 # A failure in one process fails the save in both, and commits nothing.
 with pytest.MonkeyPatch.context() as patch:
     if rank == 1:
-        patch.setattr(orbax_io, "write", lambda *args: open(folder / "absent/file"))  # noqa: SIM115
+        patch.setattr(orbax_writer, "Database", lambda *args: open(folder / "absent/file"))  # noqa: SIM115
     with pytest.raises(sv.CheckpointError, match="No such file"):
         sv.save(folder / "unpacked", make(4), overwrite=True)
 sv.restore(folder / "unpacked", state)
 check(state, 1)
 assert names_in(folder) == ["run", "unpacked"]
+
+# With other signals named, SIGTERM is left to `jax.distributed`, whose notice takes some steps.
+with sv.Checkpointer(folder / "noticed", state, every=10**6, preemption=[signal.SIGUSR1]) as run:
+    if rank == 0:
+        signal.raise_signal(signal.SIGTERM)
+    step = next(step for step in range(1, 3000) if run.save(step) or time.sleep(0.01))
+assert run.preempted and run.steps == [step]
+
+# A signal to one process stores the next step in both, in a store with no locks too.
+with pytest.MonkeyPatch.context() as patch:
+    patch.setattr(atomic, "fcntl", None)
+    with sv.Checkpointer(folder / "preempted", make(5), every=100, preemption=True) as run:
+        for step in range(1, 10):
+            if (rank, step) == (1, 3):
+                signal.raise_signal(signal.SIGTERM)
+            run.save(step)
+            if run.preempted:
+                break
+assert (step, sv.Checkpointer(folder / "preempted", state).restore()) == (3, 3)
+check(state, 5)

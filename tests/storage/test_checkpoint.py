@@ -18,7 +18,7 @@ import pytest
 
 import statevar as sv
 from statevar.checkpoints import progress
-from statevar.checkpoints.formats import orbax_io
+from statevar.checkpoints.formats import orbax_io, orbax_writer
 from statevar.checkpoints.formats.sources import open_source
 from statevar.runtime.buffers import Owned
 from tests.storage.checkpoint_helpers import Net, abstract, bits, filled, names_in, stored_value
@@ -119,7 +119,7 @@ def test_empty_targets_and_a_lone_variable(tmp_path, make):
     [((1200, 600), True), ((300_007,), False), ((1009, 1013), False), ((3, 5, 7, 4096), True)],
 )
 def test_large_arrays_in_chunks(tmp_path, monkeypatch, shape, divides):
-    monkeypatch.setattr(orbax_io, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(orbax_writer, "CHUNK_BYTES", 1 << 20)
     array = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
     sv.save(tmp_path / "c", {"w": sv.Variable(array)})
     np.testing.assert_array_equal(sv.load_arrays(tmp_path / "c")["w"], array)

@@ -5,11 +5,10 @@ import threading
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from etils import epath
 
 import statevar as sv
-from statevar.checkpoints import checkpointer, writer
-from statevar.checkpoints.formats import orbax_io
+from statevar.checkpoints import writer
+from statevar.checkpoints.formats import orbax_writer
 from statevar.runtime.buffers import Owned
 from tests.storage.checkpoint_helpers import (
     edit_manifest,
@@ -191,11 +190,11 @@ def test_a_failed_background_save_raises_at_the_next_call(resumed, monkeypatch, 
     run.restore(2)
     before = files_of(run.directory)
 
-    def fail(folder):
+    def fail(*args):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(orbax_io, "finalize", fail)
+        patch.setattr(orbax_writer, "joined", fail)
         run.save(11)
         with pytest.raises(sv.CheckpointError, match=r"save of step 11 failed.*No space left"):
             next_call(run)
@@ -217,29 +216,6 @@ def test_a_step_is_no_run(original):
         sv.Checkpointer(original / "step_1", filled(0))
 
 
-def test_the_protocol_for_urls(tmp_path, monkeypatch):
-    """A local folder stands in for a bucket, behind the same path class."""
-    for module in (checkpointer, writer):
-        monkeypatch.setattr(module, "is_url", lambda path: True)
-        monkeypatch.setattr(module, "locate", epath.Path)
-    run, _ = train(tmp_path, [1, 2, 3], keep=2)
-    assert names_in(tmp_path) == ["step_2", "step_3"]
-    with monkeypatch.context() as patch:
-        patch.setattr(writer.manifest, "encode", None)
-        run.save(4)
-        with pytest.raises(sv.CheckpointError):
-            run.wait()
-    assert (tmp_path / "step_4").exists()
-    assert run.steps == [2, 3]
-    run.save(5)
-    assert (run.steps, names_in(tmp_path)) == ([3, 5], ["step_3", "step_5"])
-    with pytest.warns(UserWarning, match="cannot be replaced"):
-        run.save(5)
-    with pytest.raises(sv.CheckpointError, match="cannot be replaced"):
-        sv.save(tmp_path / "step_5", filled(9), overwrite=True)
-    assert stored_value(tmp_path) == 3
-
-
 def test_saving_the_last_step_again_keeps_its_metadata(tmp_path):
     with sv.Checkpointer(tmp_path, filled(0)) as run:
         run.save(1, metadata={"batch": 7})
@@ -258,12 +234,14 @@ def test_a_step_that_was_restored_in_part_is_not_replaced(tmp_path, options):
     assert sv.load_arrays(tmp_path / "step_5")["large"][0] == 5
 
 
-def test_an_array_that_the_user_donates_during_a_save_is_named(tmp_path, monkeypatch):
+def test_an_array_may_be_donated_during_a_save(tmp_path, monkeypatch):
     gate, write = threading.Event(), writer.Save.run
     monkeypatch.setattr(writer.Save, "run", lambda *a, **k: gate.wait(30) and write(*a, **k))
     run = sv.Checkpointer(tmp_path, state := filled(0))
     run.save(1)
     state["small"].value.delete()
     gate.set()
-    with pytest.raises(sv.CheckpointError, match="'small' was donated"):
-        run.wait()
+    run.wait()
+    assert stored_value(tmp_path) == 0
+    with pytest.raises(sv.CheckpointError, match="'small': its array was donated"):
+        run.save(2)

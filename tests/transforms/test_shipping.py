@@ -136,7 +136,7 @@ def test_a_symbolic_batch(name):
 
 def test_what_cannot_be_exported():
     model = Norm()
-    with pytest.raises(sv.TraceError, match=r"Call eval\(\)"):
+    with pytest.raises(sv.TraceError, match=r"call eval\(\)"):
         sv.export(model, None)(X)
     with pytest.raises(TypeError, match="Close over it"):
         sv.export(Norm.__call__, model)(model, X)

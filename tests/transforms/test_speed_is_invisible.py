@@ -238,3 +238,25 @@ def test_runs_are_bit_reproducible_whatever_is_read():
         return np.stack(weights).tobytes()
 
     assert run(lambda w: None) == run(np.asarray) == run(lambda w: w.update(np.asarray(w)))
+
+
+@pytest.mark.parametrize("why", ["first call", "argument on a device"])
+def test_other_threads_step_while_a_function_compiles(why):
+    model, steps = Counters(), []
+    slow, x = sv.jit(lambda x: model.large.update(model.large * x)), jnp.ones(())
+    model.step(), model.step()
+    if why != "first call":
+        slow(x), slow(x)
+        x = jax.device_put(x, jax.devices()[0])
+
+    def while_compiling(event, value, fun_name=None, **_):
+        if event.endswith("backend_compile_duration") and fun_name == "jit(<lambda>)":
+            steps.append(pool.submit(model.step).exception(timeout=20))
+
+    with ThreadPoolExecutor(1) as pool:
+        jax.monitoring.register_scalar_listener(while_compiling)
+        try:
+            slow(x)
+        finally:
+            jax.monitoring.unregister_scalar_listener(while_compiling)
+    assert steps == [None] and model.counts() == {3}

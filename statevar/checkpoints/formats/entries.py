@@ -85,10 +85,12 @@ class Source:
     """An opened checkpoint or file. It holds nothing that needs closing.
 
     Attributes:
-        format: `statevar`, `orbax`, `safetensors` or `npz`.
+        format: `statevar`, `orbax`, `safetensors`, `npz`, `msgpack` or `mapping`.
         has_checksums: Whether `read` and `verify` notice a changed value.
         entries: By path.
         step: The step, if the checkpoint is one of a run.
+        unread: The names of what the file holds that is no array, such as text.
+        extras: The paths of entries that lie beside the model, so that a target need not have them.
     """
 
     format: str
@@ -100,6 +102,8 @@ class Source:
         self.metadata: Any = None
         self.metrics: dict[str, float] = {}
         self.step: int | None = None
+        self.unread: list[str] = []
+        self.extras: set[str] = set()
 
     def read(self, path: str) -> np.ndarray:
         """One array, checked if the format allows. Typed keys come as their `uint32` data."""
@@ -113,6 +117,12 @@ class Source:
         """The damage that shows without reading arrays."""
         return []
 
+    def too_large(self, what: str) -> CheckpointError:
+        return CheckpointError(
+            f"There is not enough memory to read {what} of {self.path}. Free some, or restore a "
+            "part with only=."
+        )
+
     def damaged(self, problems: list[str]) -> CheckpointError:
         return DamagedError(f"{self.path} is damaged: {'; '.join(problems)}.")
 
@@ -124,6 +134,12 @@ class Source:
         except CheckpointError:
             raise
         except Exception as error:
+            if isinstance(error, MemoryError):
+                raise self.too_large(what) from error
+            if is_no_damage(error):
+                raise CheckpointError(
+                    f"In {self.path}, {what} cannot be read: {brief(error)}"
+                ) from error
             raise self.damaged([f"{what} cannot be read: {brief(error)}"]) from error
 
     def verify(self) -> list[str]:
@@ -139,6 +155,17 @@ class Source:
     def _check(self, path: str) -> None:
         if self.entries[path].is_numeric:  # text in another tool's file is no damage
             self.read(path)
+
+
+# TensorStore's codes for trouble that says nothing about what is stored.
+_NOT_DAMAGE = (
+    *("ABORTED", "DEADLINE_EXCEEDED", "PERMISSION_DENIED"),
+    *("RESOURCE_EXHAUSTED", "UNAUTHENTICATED", "UNAVAILABLE"),
+)
+
+
+def is_no_damage(error: Exception) -> bool:
+    return isinstance(error, PermissionError) or str(error).startswith(_NOT_DAMAGE)
 
 
 def brief(error: BaseException) -> str:

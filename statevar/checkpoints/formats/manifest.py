@@ -16,7 +16,9 @@ import numpy as np
 
 from statevar.checkpoints.formats.chunks import chunk_count
 from statevar.checkpoints.formats.entries import DamagedError, Entry
-from statevar.checkpoints.stores.locations import MANIFEST, UNFINISHED, file_sizes
+from statevar.checkpoints.stores import drafts
+from statevar.checkpoints.stores.locations import MANIFEST, TOP_FILES, UNFINISHED, file_names
+from statevar.checkpoints.stores.objects import has_bytes
 from statevar.errors import CheckpointError
 
 FORMAT = "statevar-checkpoint"
@@ -24,6 +26,9 @@ VERSION = 1
 
 #: Files up to this size get a checksum of their own. Larger ones hold arrays, which have theirs.
 SMALL_FILE_BYTES = 64 << 10
+
+#: This has room for over a million variables.
+_MOST_BYTES = 256 << 20
 
 _FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape", "is_raw")
 
@@ -46,6 +51,8 @@ class Manifest:
     metadata: Any = None
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     step: int | None = None
+    #: In an object store, the subfolder that has all the files.
+    attempt: str | None = None
 
 
 def encode(manifest: Manifest) -> bytes:
@@ -57,9 +64,16 @@ def encode(manifest: Manifest) -> bytes:
         rows.append(json.dumps(given))
     head = {"format": FORMAT, "version": VERSION, "step": manifest.step}
     head |= {"metrics": manifest.metrics, "metadata": manifest.metadata, "files": manifest.files}
+    head |= {"attempt": manifest.attempt} if manifest.attempt else {}
     lines = [f'"{name}": {json.dumps(value)},\n' for name, value in head.items()]
     body = ("".join(lines) + '"variables": [\n' + ",\n".join(rows) + "\n]}\n").encode()
-    return _first_line(body) + b"\n" + body
+    text = _first_line(body) + b"\n" + body
+    if len(text) > _MOST_BYTES:
+        raise CheckpointError(
+            f"The manifest would be over {_MOST_BYTES >> 20} MiB, and so would not be read. Keep "
+            "large data in variables, not in metadata."
+        )
+    return text
 
 
 def _first_line(body: bytes) -> bytes:
@@ -68,8 +82,10 @@ def _first_line(body: bytes) -> bytes:
 
 def read(folder: Path) -> Manifest:
     file = folder / MANIFEST
-    if not file.exists():
+    if not file.is_file():
         raise DamagedError(f"The checkpoint {folder} is damaged: {MANIFEST} is missing.")
+    if has_bytes(file, _MOST_BYTES + 1):
+        raise DamagedError(f"The manifest {file} is damaged: it is over {_MOST_BYTES >> 20} MiB.")
     text = file.read_bytes()
     first, _, body = text.partition(b"\n")
     is_intact = first == _first_line(body)
@@ -94,6 +110,9 @@ def _decode(data: dict[str, Any]) -> Manifest:
     metrics = {name: float(value) for name, value in data["metrics"].items()}
     step = None if data["step"] is None else _counts([data["step"]])[0]
     manifest = Manifest({}, {}, files, data["metadata"], metrics, step)  # type: ignore[arg-type]
+    if "attempt" in data:
+        manifest.attempt = data["attempt"]
+        _require(bool(drafts.PATTERN.fullmatch(data["attempt"])), "it names an impossible folder")
     # Nothing is compressed, so the arrays cannot be larger than the files.
     room = sum(size for size, _ in manifest.files.values())
     for row in data["variables"]:
@@ -137,26 +156,32 @@ def _require(condition: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
-def describe_files(folder: Path) -> dict[str, tuple[int, int | None]]:
-    return {
-        name: (size, zlib.crc32((folder / name).read_bytes()) if size <= SMALL_FILE_BYTES else None)
-        for name, size in sorted(file_sizes(folder).items())
-        if name != UNFINISHED
-    }
+def described(data: bytes) -> tuple[int, int | None]:
+    """A file's row in `files`."""
+    return len(data), zlib.crc32(data) if len(data) <= SMALL_FILE_BYTES else None
 
 
-def check_ours(folder: Path) -> None:
-    """Raise unless `folder` is a checkpoint with nothing in it that statevar did not write."""
+def check_ours(folder: Path) -> str | None:
+    """Raise unless `folder` is a checkpoint, all of it written by statevar. Gives its attempt."""
     advice = "statevar deletes only what it wrote: move that away, or pick another path."
-    if not folder.is_dir() or not (folder / MANIFEST).exists():
+    if not (folder / MANIFEST).is_file():
         raise CheckpointError(f"{folder} is not a statevar checkpoint. {advice}")
     try:
-        known = read(folder).files
+        found = read(folder)
     except CheckpointError as error:
         raise CheckpointError(f"{error} So it is unknown who wrote its files. {advice}") from None
-    foreign = sorted(file_sizes(folder).keys() - known.keys() - {MANIFEST, UNFINISHED})
+    known = {*found.files, MANIFEST, UNFINISHED, *TOP_FILES}
+    foreign = [
+        name for name in file_names(folder) if name not in known and not drafts.PATTERN.match(name)
+    ]
     if foreign:
         raise CheckpointError(f"{folder} also holds {', '.join(foreign[:5])}. {advice}")
+    return found.attempt
+
+
+def top_file(attempt: str | None, name: str) -> str:
+    """Where one of `TOP_FILES` is. An attempt has its own, and copies that to the top."""
+    return f"{attempt}/top.{name}" if attempt else name
 
 
 def plain_data(value: Any, where: str) -> Any:

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from statevar.checkpoints.formats import chunks, manifest, orbax_io
-from statevar.checkpoints.formats.entries import Entry, Source, brief
+from statevar.checkpoints.formats.entries import Entry, Source, brief, is_no_damage
 from statevar.checkpoints.formats.manifest import Place
 from statevar.checkpoints.formats.regions import Region, aligned_array, view
-from statevar.checkpoints.stores.locations import explained, file_sizes
+from statevar.checkpoints.stores.locations import INDEX, explained
+from statevar.checkpoints.stores.objects import ObjectPath
 from statevar.errors import CheckpointError
 
 
@@ -26,7 +27,7 @@ class CheckpointSource(Source):
         self._manifest = found = manifest.read(path)
         self.entries, self.metadata = found.entries, found.metadata
         self.metrics, self.step = found.metrics, found.step
-        self._stores = orbax_io.Stores(path)
+        self._stores = orbax_io.Stores(path, index=manifest.top_file(found.attempt, INDEX))
         self._last_pack: tuple[str | None, np.ndarray] = None, np.empty(0)
         self._pack_lock = threading.Lock()
         # With the files as large as the manifest says, it cannot claim more than they hold.
@@ -39,9 +40,11 @@ class CheckpointSource(Source):
             if place.chunk is not None:
                 return self._read_chunks(entry, place, regions)
             data = self._read_packed(entry, place)
-        except ValueError as error:
+        except MemoryError as error:
+            raise self.too_large(f"'{path}'") from error
+        except (ValueError, OSError) as error:
             problem = f"'{path}' cannot be read: {brief(error)}"
-            if str(error).startswith(_NOT_DAMAGE):
+            if is_no_damage(error):
                 raise CheckpointError(f"In {self.path}, {problem}") from error
             raise self.damaged([problem, *self.file_problems()]) from None
         return [view(data, region).copy() for region in regions]
@@ -71,14 +74,16 @@ class CheckpointSource(Source):
         )
 
     def _size_problems(self) -> list[str]:
-        sizes = file_sizes(self.path)
-        return [
-            f"the file {name} has {sizes[name]} bytes instead of {size}"
-            if name in sizes
-            else f"the file {name} is missing"
-            for name, (size, _) in self._manifest.files.items()
-            if sizes.get(name) != size
-        ]
+        problems = []
+        in_bucket = set(self.path.files()) if isinstance(self.path, ObjectPath) else None
+        for name, (size, _) in self._manifest.files.items():
+            if in_bucket is not None:  # it tells no sizes, but reading finds a file that is cut
+                problems += [] if name in in_bucket else [f"the file {name} is missing"]
+            elif not (self.path / name).is_file():
+                problems.append(f"the file {name} is missing")
+            elif (found := (self.path / name).stat().st_size) != size:
+                problems.append(f"the file {name} has {found} bytes instead of {size}")
+        return problems
 
     def file_problems(self) -> list[str]:
         with explained(f"read {self.path}"):
@@ -95,16 +100,6 @@ class CheckpointSource(Source):
                     f"{self.path} was replaced or removed while it was being read. Try again."
                 )
         return super().damaged(problems)
-
-
-# TensorStore's codes for trouble that says nothing about what is stored.
-_NOT_DAMAGE = (
-    "DEADLINE_EXCEEDED",
-    "PERMISSION_DENIED",
-    "RESOURCE_EXHAUSTED",
-    "UNAUTHENTICATED",
-    "UNAVAILABLE",
-)
 
 
 def _check(data: np.ndarray, crc32: int) -> None:

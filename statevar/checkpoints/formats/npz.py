@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import math
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,13 @@ from numpy.lib import format as npy
 
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.regions import Region, cut
+from statevar.checkpoints.stores.objects import ObjectPath
 from statevar.errors import CheckpointError
+
+FROM_PYTORCH = (
+    "Convert it to .safetensors: "
+    "safetensors.torch.save_file(torch.load(file, weights_only=True), 'model.safetensors')."
+)
 
 
 class NpzSource(Source):
@@ -22,13 +29,15 @@ class NpzSource(Source):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        # A zip file is read from its end, and a bucket does not tell where that is.
+        self._download = path.read_bytes() if isinstance(path, ObjectPath) else None
         with self._opened("its index") as archive:
             for member in archive.infolist():
                 name = member.filename.removesuffix(".npy")
                 if name == member.filename:
                     raise CheckpointError(
-                        f"{path} is a zip file but no .npz: it holds {name}. statevar never "
-                        "unpickles, so convert a PyTorch file to .safetensors first."
+                        f"{path} is a zip file but no .npz: it holds {name}. PyTorch writes such "
+                        f"files, and statevar never unpickles. {FROM_PYTORCH}"
                     )
                 with archive.open(member) as file:
                     is_old = npy.read_magic(file) == (1, 0)
@@ -40,7 +49,8 @@ class NpzSource(Source):
 
     @contextlib.contextmanager
     def _opened(self, what: str) -> Iterator[zipfile.ZipFile]:
-        with self.reading(what), self.path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        file = self.path if self._download is None else io.BytesIO(self._download)
+        with self.reading(what), zipfile.ZipFile(file) as archive:
             yield archive
 
     def read_regions(self, path: str, regions: Sequence[Region]) -> list[np.ndarray]:

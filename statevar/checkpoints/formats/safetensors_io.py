@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import json
 import math
@@ -15,8 +16,8 @@ import safetensors.numpy
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.regions import Region, aligned_array, cut, raw_bytes
 from statevar.checkpoints.snapshot import Snapshot
-from statevar.checkpoints.stores import atomic
-from statevar.checkpoints.stores.locations import is_url
+from statevar.checkpoints.stores import atomic, attempts
+from statevar.checkpoints.stores.objects import ObjectPath, has_bytes, read_part
 from statevar.errors import CheckpointError
 
 #: The key in the file's metadata under which statevar notes ties and the dtypes of typed keys.
@@ -64,26 +65,32 @@ class SafetensorsSource(Source):
                 self._add(path.parent / name, {key for key in homes if homes[key] == name})
 
     def _add(self, file: Path, listed: set[str] | None = None) -> None:
-        with self.reading(f"the file {file.name}"), file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            room = stream.seek(0, 2) - 8 - length
-            if room < 0 or length > _MOST_HEADER_BYTES:
+        with self.reading(f"the file {file.name}"):
+            length = int.from_bytes(read_part(file, 0, 8), "little")
+            if length > _MOST_HEADER_BYTES or not has_bytes(file, 8 + length):
                 raise ValueError("it is truncated, or no safetensors file")
-            stream.seek(8)
-            header = json.loads(stream.read(length))
+            header = json.loads(read_part(file, 8, length))
             metadata = header.pop("__metadata__", None) or {}
             self.is_ours = _NOTES in metadata
             notes = self._notes(metadata.pop(_NOTES, None))
-            self.metadata = metadata or self.metadata
+            self.metadata = self.metadata if self.is_ours else metadata or self.metadata
+            # `safetensors.torch.save_model` stores a tied weight once, and its other names here.
+            aliases = collections.defaultdict(list)
+            for alias in sorted(metadata.keys() - header.keys() - {"format"}):
+                aliases[metadata[alias]].append(alias)
+            ends = {}
             for name in header if listed is None else sorted(listed):
                 if name not in header:
                     raise ValueError(f"it lacks '{name}'")
-                start, stop = header[name]["data_offsets"]
-                entry = _entry(name, header[name], notes.get(name, {}))
-                fits = 0 <= start <= stop <= room and min(entry.data_shape, default=0) >= 0
-                if not fits or (entry.is_numeric and entry.nbytes != stop - start):
+                start, ends[name] = header[name]["data_offsets"]
+                entry = _entry(name, header[name], notes.get(name, {"aliases": aliases[name]}))
+                fits = 0 <= start <= ends[name] and min(entry.data_shape, default=0) >= 0
+                if not fits or (entry.is_numeric and entry.nbytes != ends[name] - start):
                     raise ValueError(f"it is truncated, or claims a wrong size for '{name}'")
                 self.entries[name], self._starts[name] = entry, (file, 8 + length + start)
+            last = max(ends, key=ends.__getitem__, default=None)
+            if last is not None and not has_bytes(file, 8 + length + ends[last]):
+                raise ValueError(f"it is truncated, or claims a wrong size for '{last}'")
 
     def _notes(self, text: str | None) -> dict[str, Any]:
         if text is None:
@@ -97,17 +104,25 @@ class SafetensorsSource(Source):
         (file, start), entry = self._starts[path], self.entries[path]
         shape, dtype = entry.data_shape, entry.data_dtype
         arrays: list[np.ndarray] = []
-        with self.reading(f"'{path}'"), file.open("rb") as stream:
+        with self.reading(f"'{path}'"):
             for region in regions:
                 # Whole rows lie together, so only those that the region touches are read.
                 rows = region[0] if region else slice(0, 1)
                 block = aligned_array((rows.stop - rows.start, *shape[1:]), dtype)
-                stream.seek(start + rows.start * math.prod(shape[1:]) * dtype.itemsize)
-                if stream.readinto(raw_bytes(block).data) != block.nbytes:
-                    raise ValueError("the file is truncated")
+                _fill(block, file, start + rows.start * math.prod(shape[1:]) * dtype.itemsize)
                 inner = (slice(0, len(block)), *region[1:])
                 arrays += cut(block, [inner]) if region else [block.reshape(())]
         return arrays
+
+
+def _fill(array: np.ndarray, file: Path, start: int) -> None:
+    if isinstance(file, ObjectPath):
+        raw_bytes(array).data[:] = file.read_bytes(start, start + array.nbytes)
+        return
+    with file.open("rb") as stream:
+        stream.seek(start)
+        if stream.readinto(raw_bytes(array).data) != array.nbytes:
+            raise ValueError("the file is truncated")
 
 
 def _entry(name: str, fields: dict[str, Any], note: dict[str, Any]) -> Entry:
@@ -126,19 +141,22 @@ def write(path: Path, snapshot: Snapshot, overwrite: bool) -> None:
     if unfit:
         raise CheckpointError(f"safetensors cannot hold {', '.join(unfit)}. Use sv.save.")
     for name, array in snapshot.arrays.items():
-        if not array.is_fully_addressable and not array.is_fully_replicated:
+        if array.is_global and array.is_split:
             raise CheckpointError(
                 f"'{name}' is spread over several processes, and a safetensors file is written by "
                 "one. Use sv.save, and convert that checkpoint in a single process."
             )
-    if is_url(path):
-        raise CheckpointError(f"Cannot write {path}: save to a local file, and upload that.")
     fields = ("kinds", "aliases", "key_shape", "dtype")
     notes = {}
     for name, entry in entries.items():
         notes[name] = {field: value for field in fields if (value := getattr(entry, field))}
-    metadata = {_NOTES: json.dumps({"version": _NOTES_VERSION, "variables": notes})}
-    arrays = {name: np.asarray(array, order="C") for name, array in snapshot.arrays.items()}
+    own = {_NOTES: json.dumps({"version": _NOTES_VERSION, "variables": notes})}
+    metadata = {alias: name for name, entry in entries.items() for alias in entry.aliases}
+    metadata |= own | {"format": "pt"}  # Transformers wants one, and with this converts nothing
+    arrays = {name: np.asarray(a.joined(), order="C") for name, a in snapshot.arrays.items()}
+    if (file := atomic.without_swapping(path)) is not None:
+        attempts.write_file(file, safetensors.numpy.save(arrays, metadata), overwrite, _check_ours)
+        return
     with atomic.replacing(path, overwrite=overwrite, check_ours=_check_ours) as new:
         new.touch()
         mode = new.stat().st_mode

@@ -3,30 +3,40 @@
 from __future__ import annotations
 
 import contextlib
+import json
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from statevar.checkpoints.formats import orbax_io
+from statevar.checkpoints.formats import orbax_io, orbax_trees
 from statevar.checkpoints.formats.entries import DamagedError, Entry, Source
+from statevar.checkpoints.formats.in_memory import MsgpackSource
 from statevar.checkpoints.formats.native import CheckpointSource
-from statevar.checkpoints.formats.npz import NpzSource
+from statevar.checkpoints.formats.npz import FROM_PYTORCH, NpzSource
 from statevar.checkpoints.formats.orbax_trees import OrbaxSource
 from statevar.checkpoints.formats.safetensors_io import SafetensorsSource
 from statevar.checkpoints.stores.locations import (
     MANIFEST,
     ORBAX_METADATA,
+    UNFINISHED,
     PathLike,
     explained,
     holds_checkpoint,
+    is_url,
     list_steps,
     locate,
-    orbax_steps,
+    refuse_dangling,
     surviving,
 )
+from statevar.checkpoints.stores.objects import read_part
 from statevar.errors import CheckpointError
 
-__all__ = ["DamagedError", "Entry", "Source", "list_steps", "open_source"]
+__all__ = ["DamagedError", "Entry", "Source", "list_steps", "open_source", "while_unchanged"]
 
-_KINDS = "statevar reads its own and Orbax's checkpoints, .safetensors and .npz"
+T = TypeVar("T")
+
+_KINDS = "statevar reads its own and Orbax's checkpoints, .safetensors, .npz and Flax's msgpack"
+_MOST_TRIES = 20
 
 
 def open_source(path: PathLike) -> Source:
@@ -35,53 +45,111 @@ def open_source(path: PathLike) -> Source:
     with explained(f"read {found}"):
         if found.is_dir():
             return _open_folder(found)
-        if not found.exists():
+        if not found.is_file():
             raise CheckpointError(f"There is no checkpoint at {found}: the path does not exist.")
         # In a download cache an index is a link, and its files lie beside that, not its target.
         given = Path(path).expanduser()
-        return _open_file(locate(given.parent) / given.name if given.is_symlink() else found)
+        is_link = not is_url(path) and given.is_symlink()
+        return _open_file(locate(given.parent) / given.name if is_link else found)
+
+
+def while_unchanged(read: Callable[[], T], *paths: PathLike) -> T:
+    """`read()`, tried again if it fails because a writer has replaced or pruned what it read."""
+    for _ in range(_MOST_TRIES):
+        before = [*map(_stamp, paths)]
+        try:
+            return read()
+        except CheckpointError as error:
+            if [*map(_stamp, paths)] == before:
+                raise
+            last = error
+    raise CheckpointError(
+        f"{paths[0]} was changed by its writer during each of {_MOST_TRIES} tries to read it. Have "
+        f"the writer keep more steps. The last try said: {last}"
+    )
+
+
+def _stamp(path: PathLike) -> object:
+    """It changes with the checkpoint or the run's steps. A manifest starts with its checksum."""
+    found = surviving(locate(path))
+    steps = list_steps(found)
+    with contextlib.suppress(OSError):
+        return list(steps), read_part((steps[max(steps)] if steps else found) / MANIFEST, 0, 24)
+    return list(steps)
 
 
 def _open_file(file: Path) -> Source:
     if file.name == MANIFEST:
         return CheckpointSource(file.parent)
-    with file.open("rb") as stream:
-        start = stream.read(9)
+    start = read_part(file, 0, 9)
     if file.suffix == ".safetensors" or file.name.endswith(".index.json") or start[8:] == b"{":
         return SafetensorsSource(file)
     if file.suffix == ".npz" or start.startswith(b"PK"):
         return NpzSource(file)
+    if orbax_trees.starts_as_msgpack(start):
+        return MsgpackSource(file)
+    if start.startswith(b"\x93NUMPY") and file.suffix != ".npy":
+        raise CheckpointError(
+            f"{file} looks like a file of Equinox's, which has arrays but no names. Read it with "
+            "eqx.tree_deserialise_leaves, and give sv.restore a dict from paths to its arrays."
+        )
+    if start.startswith(b"\x80"):
+        raise CheckpointError(
+            f"{file} is a pickle, such as older PyTorch writes, and statevar never unpickles. "
+            f"{FROM_PYTORCH}"
+        )
     raise CheckpointError(f"{file} is not a checkpoint: {_KINDS}, and never unpickles.")
 
 
 def _open_folder(folder: Path) -> Source:
-    if (folder / MANIFEST).exists() or _lost_its_manifest(folder):
+    if (folder / MANIFEST).is_file() or _lost_its_manifest(folder):
         return CheckpointSource(folder)
-    if (folder / ORBAX_METADATA).exists():
-        return OrbaxSource(folder, {"": folder})
+    if steps := list_steps(folder) or orbax_trees.steps_of(folder):
+        return _open_latest(steps)
+    if orbax_trees.holds_tree(folder) and not (folder / UNFINISHED).is_file():
+        return OrbaxSource(folder)
     if holds_checkpoint(folder):
         raise DamagedError(f"{folder} is damaged: {MANIFEST} and {ORBAX_METADATA} are missing.")
-    if steps := list_steps(folder) or orbax_steps(folder):
-        return _open_latest(steps)
     children = sorted(folder.iterdir())
-    trees = {c.name: c for c in children if c.is_dir() and (c / ORBAX_METADATA).exists()}
-    if trees and (folder / "_CHECKPOINT_METADATA").exists():
-        return OrbaxSource(folder, trees if len(trees) > 1 else {"": trees.popitem()[1]})
-    for suffix in (".safetensors.index.json", ".safetensors"):
+    trees = [child.name for child in children if orbax_trees.holds_tree(child)]
+    is_step = (folder / orbax_trees.STEP_METADATA).is_file() or orbax_trees.STEP_NAME.fullmatch(
+        folder.name
+    )
+    if trees and is_step:
+        return OrbaxSource(folder)
+    for suffix in (".safetensors.index.json", ".safetensors", ".msgpack", ".bin"):
         files = [child for child in children if child.name.endswith(suffix)]
         if len(files) == 1:
-            return SafetensorsSource(files[0])
-    inside = f" Did you mean one of {sorted(trees)[:5]} inside it?" if trees else ""
+            _refuse_rival_of_index(files[0])
+            return _open_file(files[0])
+    inside = f" Did you mean one of {trees[:5]} inside it?" if trees else ""
     raise CheckpointError(f"There is no checkpoint in {folder}: {_KINDS}.{inside}")
 
 
+def _refuse_rival_of_index(index: Path) -> None:
+    """A model that is saved whole beside its download leaves the old index in place."""
+    whole = index.parent / index.name.removesuffix(".index.json")
+    if (
+        whole != index
+        and whole.is_file()
+        and json.dumps(whole.name).encode() not in index.read_bytes()
+    ):
+        raise CheckpointError(
+            f"{index.parent} holds two models, {whole.name} and {index.name}. Give the path of "
+            "the one that you mean."
+        )
+
+
 def _open_latest(steps: dict[int, Path]) -> Source:
-    source = _open_folder(steps[max(steps)])
+    latest = steps[max(steps)]
+    refuse_dangling(latest)
+    source = _open_file(latest) if latest.is_file() else _open_folder(latest)
     source.step = max(steps)
     return source
 
 
 def _lost_its_manifest(folder: Path) -> bool:
     with contextlib.suppress(FileNotFoundError, ValueError):
-        return orbax_io.MARK in (orbax_io.settings(folder).get("custom_metadata") or ())
+        is_ours = orbax_io.MARK in (orbax_io.settings(folder).get("custom_metadata") or ())
+        return is_ours and not (folder / UNFINISHED).is_file()
     return False

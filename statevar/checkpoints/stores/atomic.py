@@ -9,19 +9,66 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from statevar.checkpoints.stores.locations import WORK_SUFFIX, explained, surviving, work_folder
+from statevar.checkpoints.stores import drafts
+from statevar.checkpoints.stores.locations import (
+    WORK_SUFFIX,
+    already_exists,
+    explained,
+    surviving,
+    work_folder,
+)
+from statevar.checkpoints.stores.objects import ObjectPath
 from statevar.errors import CheckpointError
+
+try:
+    import fcntl
+except ImportError:  # as on Windows
+    fcntl = None  # type: ignore[assignment]
+
+#: How file systems say that they have no locks, or cannot rename a folder.
+_UNSUPPORTED = {
+    errno.ENOLCK,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EXDEV,
+    errno.EPERM,
+    errno.EMFILE,
+    errno.EINVAL,
+}
+
+
+def without_swapping(path: Path) -> ObjectPath | None:
+    """`path` as in an object store, if that is what it is, or its file system is as limited."""
+    if isinstance(path, ObjectPath):
+        return path
+    with explained(f"write {path}"):
+        return None if _can_swap(path) else ObjectPath.of_folder(path)
+
+
+def _can_swap(path: Path) -> bool:
+    if fcntl is None:
+        return False
+    make_folder(path.parent)
+    try:
+        with _workspace(path, wait=False) as work, drafts.new_name() as name:
+            (work / name / "inner").mkdir(parents=True)
+            (work / name / "inner" / "file").touch()
+            (work / name / "inner").rename(work / name / "renamed")
+    except OSError as error:
+        return error.errno not in _UNSUPPORTED  # anything else is for the writer to report
+    return True
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *, overwrite: bool, check_ours: Callable[[Path], None]) -> Iterator[Path]:
+def replacing(
+    path: Path, *, overwrite: bool, check_ours: Callable[[Path], object]
+) -> Iterator[Path]:
     """Yield a free path for the block to make a file or folder at, which then becomes `path`.
 
     Args:
@@ -33,9 +80,7 @@ def replacing(path: Path, *, overwrite: bool, check_ours: Callable[[Path], None]
     def check() -> None:
         if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
             if not overwrite:
-                raise CheckpointError(
-                    f"{path} already exists. Pass overwrite=True to replace it, or pick a new path."
-                )
+                raise already_exists(path)
             check_ours(path)
 
     with explained(f"write {path}"):
@@ -46,10 +91,9 @@ def replacing(path: Path, *, overwrite: bool, check_ours: Callable[[Path], None]
             )
         make_folder(path.parent)
         clear_debris(path.parent)
-        with _workspace(path) as work:
+        with _workspace(path) as work, drafts.new_name() as name:
             check()
-            # A fresh name, since threads of a failed writer may still be adding to its folder.
-            new = work / f"new-{secrets.token_hex(4)}"
+            new = work / name
             yield new
             _sync_tree(new)
             check()  # the user may have put something there in the meantime
@@ -78,7 +122,7 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def remove(path: Path, check_ours: Callable[[Path], None]) -> None:
+def remove(path: Path, check_ours: Callable[[Path], object]) -> None:
     """Take `path` away in one step, and only then delete what it held."""
     with _workspace(path) as work:
         if path.exists():
@@ -89,7 +133,7 @@ def remove(path: Path, check_ours: Callable[[Path], None]) -> None:
 
 def clear_debris(folder: Path) -> None:
     """Tidy up after writers that died in `folder`. Those still at work are left alone."""
-    for work in folder.glob(f".*{WORK_SUFFIX}"):
+    for work in () if fcntl is None else folder.glob(f".*{WORK_SUFFIX}"):
         path = folder / work.name[1:].removesuffix(WORK_SUFFIX)
         with contextlib.suppress(OSError), _workspace(path, wait=False):
             pass
@@ -103,6 +147,8 @@ def make_folder(folder: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    if fcntl is None:  # Windows cannot open a folder, nor sync a file that is open for reading
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -122,7 +168,14 @@ def _sync_tree(path: Path) -> None:
 @contextlib.contextmanager
 def _workspace(path: Path, wait: bool = True) -> Iterator[Path]:
     work = work_folder(path)
-    descriptor = _lock(work, wait)
+    try:
+        descriptor = _lock(work, wait)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            with contextlib.suppress(OSError):
+                (work / "lock").unlink()
+                work.rmdir()
+        raise
     try:
         _tidy(work, path)
         try:
@@ -131,10 +184,11 @@ def _workspace(path: Path, wait: bool = True) -> Iterator[Path]:
             with contextlib.suppress(OSError):  # what remains is the next writer's to clear
                 _tidy(work, path)
                 (work / "lock").unlink()
-                work.rmdir()
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked data loader may share the descriptor
         os.close(descriptor)
+        with contextlib.suppress(OSError):  # NFS keeps a deleted file for as long as it is open
+            work.rmdir()
 
 
 def _lock(work: Path, wait: bool) -> int:
@@ -156,7 +210,8 @@ def _lock(work: Path, wait: bool) -> int:
 def _tidy(work: Path, path: Path) -> None:
     if surviving(path) != path:
         (work / "old").rename(path)
-    for part in (work / "old", work / "removed", *work.glob("new-*")):
+    abandoned = [new for new in work.glob("new-*") if drafts.is_abandoned(new.name)]
+    for part in (work / "old", work / "removed", *abandoned):
         if part.is_dir() and not part.is_symlink():
             shutil.rmtree(part)
         else:

@@ -8,35 +8,40 @@ import re
 import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
+from statevar.checkpoints.stores.objects import ObjectPath
 from statevar.errors import CheckpointError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
 MANIFEST = "statevar.json"
 ORBAX_METADATA = "_METADATA"
-#: At a URL, marks a folder as statevar's from before the first write until after the last.
+INDEX = "manifest.ocdbt"
+SUCCESS = "commit_success.txt"
+#: The files by which Orbax knows a checkpoint. They must lie at the top of its folder.
+TOP_FILES = (INDEX, ORBAX_METADATA, SUCCESS)
+#: In an object store, marks a folder with no manifest as one that is half removed or half copied.
 UNFINISHED = "statevar.unfinished"
 
 WORK_SUFFIX = ".statevar-work"
 
-_STEP_NAME = re.compile(rf"\.?step_([0-9]+)(?:{WORK_SUFFIX})?")
+STEP_NAME = re.compile(rf"\.?step_([0-9]+)(?:{WORK_SUFFIX})?")
 
 
 def locate(path: PathLike) -> Path:
-    """An absolute path with no links in it or, for a URL, an `etils.epath.Path`."""
+    """An absolute path with no links in it or, for a URL, an `ObjectPath`."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"The first argument must be a path, but got {type(path).__name__}.")
+    if isinstance(path, ObjectPath) and is_url(path):
+        return cast("Path", path)
     text = os.fsdecode(path)
     if not text:
         raise CheckpointError("The path is empty. For the current folder, write '.'.")
     if text.startswith("file://"):
         text = urllib.parse.unquote(text.removeprefix("file://").removeprefix("localhost"))
     elif is_url(text):
-        from etils import epath
-
-        remote: Any = epath.Path(text)
+        remote: Any = ObjectPath.of_url(text)
         return remote
     try:
         local = Path(text).expanduser().resolve()
@@ -46,7 +51,7 @@ def locate(path: PathLike) -> Path:
         raise CheckpointError(
             f"Cannot use the path {str(local)!r}: names must be UTF-8 and not end in '.__lock'."
         )
-    if "\\" in str(local):  # TensorStore would turn it into a slash, and use another folder
+    if "\\" in local.as_posix():  # TensorStore would turn it into a slash, and use another folder
         raise CheckpointError(f"The path {local} has a backslash in it. Separate folders with '/'.")
     return local
 
@@ -73,44 +78,84 @@ def step_folder(run: Path, step: int) -> Path:
 def list_steps(run: PathLike) -> dict[int, Path]:
     """The checkpoints in a `Checkpointer`'s folder by step, oldest first, damaged ones too."""
     run = locate(run)
+    found: dict[int, Path] = {}
     with explained(f"list {run}"):
-        names = [child.name for child in run.iterdir()] if run.is_dir() else []
-        numbers = {int(match[1]) for name in names if (match := _STEP_NAME.fullmatch(name))}
-        found = {step: surviving(step_folder(run, step)) for step in sorted(numbers)}
-        return {step: folder for step, folder in found.items() if holds_checkpoint(folder)}
+        for name, inside in contents(run, STEP_NAME).items():
+            digits = re.sub("[^0-9]", "", name)
+            step, folder = int(digits), run / f"step_{digits}"
+            if name != folder.name:  # a work folder, which may hold the step for a moment
+                folder = surviving(folder)
+                inside = _names_in(folder)
+            # A link to a disk that is not mounted is a step, though not one that can be read.
+            is_step = _is_checkpoint(inside) or is_dangling(folder)
+            if is_step and step_name(found.setdefault(step, folder)) != step_name(folder):
+                names = " and ".join(map(step_name, (found[step], folder)))
+                raise CheckpointError(f"{run} has step {step} twice, as {names}. Remove one.")
+    return dict(sorted(found.items()))
 
 
-def orbax_steps(run: Path) -> dict[int, Path]:
-    """The steps of a run as Orbax's `CheckpointManager` and Flax name them."""
-    return {
-        int(match[1]): child
-        for child in sorted(run.iterdir())
-        if (match := re.fullmatch("(?:checkpoint_|step_)?([0-9]+)", child.name))
-        and any((child / name).exists() for name in (ORBAX_METADATA, "_CHECKPOINT_METADATA"))
-        and not is_unfinished(child)
-    }
+def step_name(folder: Path) -> str:
+    """A step's name, even while it lies in its work folder."""
+    return folder.parent.name[1:].removesuffix(WORK_SUFFIX) if folder.name == "old" else folder.name
+
+
+def contents(folder: Path, wanted: re.Pattern[str]) -> dict[str, set[str]]:
+    """By the name of each wanted thing in a folder, the names in it. A bucket is asked once."""
+    if not isinstance(folder, ObjectPath):
+        names = filter(wanted.fullmatch, sorted(_names_in(folder)))
+        return {name: _names_in(folder / name) for name in names}
+    found: dict[str, set[str]] = {}
+    for name, *inner in (file.split("/") for file in folder.files()):
+        if wanted.fullmatch(name):
+            found.setdefault(name, set()).update(inner[:1])
+    return found
+
+
+def _names_in(folder: Path) -> set[str]:
+    try:
+        return {child.name for child in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        return set()
+
+
+def is_dangling(path: Path) -> bool:
+    return isinstance(path, Path) and path.is_symlink() and not path.exists()
+
+
+def refuse_dangling(step: Path) -> None:
+    if is_dangling(step):
+        raise CheckpointError(
+            f"The step {step} is a link to {step.readlink()}, which does not exist. Mount that, or "
+            "remove the link to go on from an earlier step."
+        )
 
 
 def holds_checkpoint(folder: Path) -> bool:
-    marks = (MANIFEST, ORBAX_METADATA, "ocdbt.process_0", "manifest.ocdbt")
-    is_marked = folder.is_dir() and any((folder / name).exists() for name in marks)
-    return is_marked and not is_unfinished(folder)
+    return _is_checkpoint(_names_in(folder))
 
 
-def is_unfinished(folder: Path) -> bool:
-    return (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists()
+def _is_checkpoint(names: set[str]) -> bool:
+    is_marked = not names.isdisjoint({ORBAX_METADATA, INDEX, "ocdbt.process_0"})
+    return MANIFEST in names or (is_marked and UNFINISHED not in names)
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
-    """The size of every file below `folder`, by its relative path."""
-    sizes: dict[str, int] = {}
-    is_local = isinstance(folder, Path)
+def file_names(folder: Path) -> list[str]:
+    """Every file below `folder`, by its relative path. A link to a folder counts as a file."""
+    if isinstance(folder, ObjectPath):
+        return folder.files()
+    names = []
     for child in folder.iterdir():
-        if child.is_dir() and not (is_local and child.is_symlink()):
-            sizes |= {f"{child.name}/{name}": size for name, size in file_sizes(child).items()}
+        if child.is_dir() and not child.is_symlink():
+            names += [f"{child.name}/{name}" for name in file_names(child)]
         else:
-            sizes[child.name] = child.lstat().st_size if is_local else child.stat().length  # type: ignore[attr-defined]
-    return sizes
+            names.append(child.name)
+    return sorted(names)
+
+
+def already_exists(path: object) -> CheckpointError:
+    return CheckpointError(
+        f"{path} already exists. Pass overwrite=True to replace it, or pick a new path."
+    )
 
 
 @contextlib.contextmanager
@@ -118,5 +163,5 @@ def explained(action: str) -> Iterator[None]:
     """Turn a failure of the file system into a `CheckpointError`."""
     try:
         yield
-    except (OSError, ImportError) as error:  # a URL's file system may need a package
+    except OSError as error:
         raise CheckpointError(f"Cannot {action}: {error}") from error

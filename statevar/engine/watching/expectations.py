@@ -177,7 +177,9 @@ class Items(Expectation):
         self._each = [expectation_for(item, refer) for item in items]
         self.constant = [*map(id, items)]
         self.has_members = any(map(is_stateful, items))
-        if type(container) in (list, tuple):
+        if type(container) in (list, tuple, dict) and not items:
+            self.shortcut = "not {value}"
+        elif type(container) in (list, tuple):
             self.shortcut = "[*map(id, {value})] == {constant}"
         elif isinstance(container, dict) and _iterates_as_dict(type(container)):
             self.shortcut = "[*map(id, {value}), *map(id, {value}.values())] == {constant}"

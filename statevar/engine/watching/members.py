@@ -62,16 +62,22 @@ class Members:
         return False
 
     def polled_hold(self) -> bool:
+        # Every warm call comes here, so the usual cases call no helper.
         module = self.module()
         try:
             for name, keys, ids, types in self.polled:
                 container = _get(module, name)
                 for key in keys:
                     container = container[key]
+                is_dict = isinstance(container, dict)
+                values = container.values() if is_dict else container
                 if ids is None:
-                    if self._search.holds_members(container):
+                    if container and self._search.holds_members(container):
                         return False
-                elif _ids(container) != ids or (types is not None and _types(container) != types):
+                    continue
+                if ([*map(id, values), *container] if is_dict else [*map(id, values)]) != ids:
+                    return False
+                if types is not None and [*map(type, values)] != types:
                     return False
         except (LookupError, TypeError, AttributeError):
             return False

@@ -1,0 +1,184 @@
+"""Signal handlers, other threads and the end of the program, all of which may save."""
+
+import random
+import signal
+import subprocess
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import statevar as sv
+from statevar.checkpoints.stores import atomic
+from tests.storage.checkpoint_helpers import bits, filled, stored_value
+
+
+@pytest.fixture
+def handlers():
+    """Puts back the handlers that a test replaces."""
+    numbers = signal.SIGALRM, signal.SIGUSR1, signal.SIGTERM
+    before = [signal.getsignal(number) for number in numbers]
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    for number, handler in zip(numbers, before, strict=True):
+        signal.signal(number, handler)
+
+
+def counters():
+    """Some are donated, and some are packed."""
+    return [sv.Variable(size) for size in [40_000] * 4 + [3] * 50]
+
+
+def advance(state):
+    for variable in state:
+        variable.value += 1
+
+
+STEPS = {
+    "warm": lambda state: sv.jit(lambda: advance(state)),
+    "traced anew": lambda state: lambda: sv.jit(lambda: advance(state))(),
+    "under grad": lambda state: lambda: sv.grad(lambda x: advance(state) or x)(1.0),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"), [("warm", 2000), ("traced anew", 300), ("under grad", 300)]
+)
+def test_a_handler_sees_one_step_and_may_save(kind, count, tmp_path, handlers):
+    state, delays, seen, saved = counters(), random.Random(0), [], []
+    step, run = STEPS[kind](state), sv.Checkpointer(tmp_path, state, keep=1)
+
+    def look(*_):
+        values = [variable.value for variable in state]
+        if len(seen) % 100 == 0:
+            run.save(len(seen))
+            saved.append(float(np.asarray(values[0])[0]))
+        seen.append(values[::3] if len(seen) % 10 == 0 else values[3:5])
+        if len(seen) < count:
+            signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-5, 1e-3))
+
+    signal.signal(signal.SIGALRM, look)
+    signal.setitimer(signal.ITIMER_REAL, 1e-3)
+    steps = 0
+    while len(seen) < count:
+        step()
+        steps += 1
+    run.wait()
+    assert all(len({float(np.asarray(value)[0]) for value in values}) == 1 for values in seen)
+    assert {float(np.asarray(variable)[0]) for variable in state} == {steps}
+    assert stored_value(tmp_path) == saved[-1]
+    assert signal.getsignal(signal.SIGALRM) is look
+
+
+def test_a_handler_under_plain_jax(tmp_path, handlers):
+    state = filled(3)
+    signal.signal(signal.SIGUSR1, lambda *_: sv.save(tmp_path / "c", state))
+    jax.jit(lambda x: signal.raise_signal(signal.SIGUSR1) or x)(1.0)
+    assert stored_value(tmp_path / "c") == 3
+
+
+def test_a_handler_waits_for_a_save_to_the_same_path(tmp_path, handlers, monkeypatch):
+    signal.signal(signal.SIGUSR1, lambda *_: sv.save(tmp_path / "c", filled(2), overwrite=True))
+    sync, signals = atomic._sync_tree, [signal.SIGUSR1]
+    monkeypatch.setattr(
+        atomic,
+        "_sync_tree",
+        lambda path: (signals and signal.raise_signal(signals.pop()), sync(path)),
+    )
+    sv.save(tmp_path / "c", filled(1))
+    assert stored_value(tmp_path / "c") == 2
+
+
+def test_a_step_with_a_callback_is_not_torn_by_another_thread(tmp_path):
+    state, done = [sv.Variable(3) for _ in range(200)], threading.Event()
+    step = sv.jit(lambda: (advance(state), jax.debug.callback(lambda: None)))
+    step()
+    thread = threading.Thread(target=lambda: [step() for _ in iter(done.is_set, True)])
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    thread.start()
+    try:
+        values = [
+            sv.save(tmp_path / str(i), state) or stored_value(tmp_path / str(i)) for i in range(20)
+        ]
+    finally:
+        done.set()
+        thread.join()
+        sys.setswitchinterval(interval)
+    assert values[0] < values[-1]
+
+
+def test_saves_as_the_program_ends(tmp_path):
+    script = """if True:
+        import atexit, threading, statevar as sv
+        w = sv.Variable(3)
+        run = sv.Checkpointer("run", w)
+
+        def late():
+            threading.main_thread().join()
+            sv.save("thread", w)
+            sv.restore("thread", w)
+
+        threading.Thread(target=late).start()
+        atexit.register(sv.save, "atexit", w)
+        atexit.register(run.save, 1)
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [stored_value(tmp_path / name) for name in ("thread", "atexit", "run")] == [0] * 3
+
+
+def test_a_failed_save_fails_a_forked_worker(tmp_path):
+    (tmp_path / "file").write_text("")
+    script = """if True:
+        import multiprocessing, statevar as sv
+        work = lambda: sv.Checkpointer("file/run", sv.Variable(3)).save(1)
+        worker = multiprocessing.get_context("fork").Process(target=work)
+        worker.start()
+        worker.join()
+        print(worker.exitcode)
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == "1\n" and "background save of step 1 failed" in done.stderr
+
+
+def train(folder, signalled_at=None, **options):
+    w, rng = sv.TrainVar(jnp.ones(3)), sv.RandomState(0)
+    update = sv.jit(lambda: w.update(jnp.sin(w + rng.normal((3,)))))
+    with sv.Checkpointer(folder, [w, rng], every=10, **options) as run:
+        for step in range((run.restore() or 0) + 1, 21):
+            update()
+            if step == signalled_at:
+                signal.raise_signal(
+                    signal.SIGTERM if options["preemption"] is True else signal.SIGUSR1
+                )
+            run.save(step)
+            if run.preempted:
+                break
+    return run.steps, bits([w, rng])
+
+
+@pytest.mark.parametrize("preemption", [True, [signal.SIGUSR1]])
+def test_a_preempted_run_resumes_bit_for_bit(tmp_path, preemption, handlers):
+    before = signal.getsignal(signal.SIGTERM)
+    assert train(tmp_path / "a", 13, preemption=preemption)[0] == [10, 13]
+    assert signal.getsignal(signal.SIGTERM) is before
+    assert train(tmp_path / "a", preemption=preemption) == ([10, 13, 20], train(tmp_path / "b")[1])
+
+
+def test_preemption_calls_the_handler_that_was_there(tmp_path, handlers):
+    calls = []
+    signal.signal(signal.SIGTERM, lambda number, _: calls.append(number))
+    runs = [sv.Checkpointer(tmp_path / name, filled(1), every=9, preemption=True) for name in "ab"]
+    signal.raise_signal(signal.SIGTERM)
+    assert [run.save(1) and run.preempted for run in runs] == [True, True]
+    assert (calls, runs[0].save(2)) == ([signal.SIGTERM], False)
+    with pytest.raises(ValueError, match="preemption must be"):
+        sv.Checkpointer(tmp_path, filled(1), preemption="SIGTERM")
