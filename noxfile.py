@@ -53,6 +53,14 @@ def faults(session: nox.Session) -> None:
 
 
 @nox.session
+def buckets(session: nox.Session) -> None:
+    """Checkpoints on an S3 server, in a network that has loopback only. It needs `unshare`."""
+    session.install("-e", ".[test]", "moto[server]")
+    isolated = "python", "tests/buckets/isolated.py"
+    session.run(*isolated, "python", "-m", "pytest", "tests/buckets", *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on all code."""
     session.install("ruff")

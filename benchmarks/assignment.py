@@ -3,7 +3,6 @@
 import contextlib
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from contenders import PEERS, Cells
@@ -73,13 +72,11 @@ def _statevar_only():
 
 
 def run():
-    """Rows of (case, {contender: seconds per write})."""
+    """Rows of (case, {contender: seconds per write}, target)."""
     cases = {}
     for size, dtype in [(8, "float32"), (1 << 20, "float32"), (8, "bfloat16"), (8, "int32")]:
         cases[f"{dtype}[{size}]"] = _with_peers(jnp.zeros(size, dtype), jnp.ones(size, dtype))
     cases |= {name: {"statevar": write} for name, write in _statevar_only().items()}
     for case, writers in cases.items():
-        times = per_call(
-            {name: (write, jax.effects_barrier) for name, write in writers.items()}, 0.01
-        )
-        yield f"write: {case}", {name: seconds / WRITES for name, seconds in times.items()}
+        times = per_call(writers, 0.01)
+        yield f"write: {case}", {name: seconds / WRITES for name, seconds in times.items()}, 0.25

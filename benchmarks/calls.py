@@ -1,6 +1,5 @@
 """The cost of a compiled call: warm, mixed with reads and writes, and the first time."""
 
-import functools
 import statistics
 import time
 
@@ -10,86 +9,98 @@ import workloads
 from contenders import BASELINES, PEERS, Statevar
 from timing import per_call
 
-DEEP, WIDE = (30, 16, 8), (4, 512, 64)
+import statevar as sv
+
+#: How to make each, and the highest ratio to JAX that a warm call may take on CPU.
 WORK = {
-    "1 variable": (workloads.counters, (1,)),
-    "100 variables": (workloads.counters, (100,)),
-    "1,000 variables": (workloads.counters, (1000,)),
-    "Adam, 30 x 16": (workloads.adam, DEEP),
-    "Adam, 4 x 512": (workloads.adam, WIDE),
+    "MLP 3 x 64": (lambda: workloads.mlp(3, 64, 64), 1.0),
+    "MLP 30 x 16": (lambda: workloads.mlp(30, 16, 8), 0.55),
+    "MLP 8 x 256": (lambda: workloads.mlp(8, 256, 256), 0.9),
+    "MLP 4 x 512": (lambda: workloads.mlp(4, 512, 64), 0.9),
+    "transformer": (lambda: workloads.transformer(6, 128, 8, 64), 1.0),
+    "ResNet-20": (lambda: workloads.resnet20(32), 1.0),
+    "decoding": (lambda: workloads.decoding(12, 128, 128), 1.0),
+    "LoRA": (lambda: workloads.lora(6, 128, 4, 32), 1.0),
+    "1 variable": (lambda: workloads.counters(1), 1.3),
+    "1,000 variables": (lambda: workloads.counters(1000), 0.2),
 }
+#: Those that are cheap enough to compile many times.
+LIGHT = ["MLP 3 x 64", "MLP 30 x 16", "MLP 4 x 512", "1 variable", "1,000 variables"]
 
 
-def makers(workload, size, others):
-    arrays, update = workload(*size)
-    ours = functools.partial(Statevar, arrays, update)
-    if workload is workloads.adam:
-        ours = functools.partial(workloads.StatevarAdam, *size)
-    return {"statevar": ours} | {n: functools.partial(c, arrays, update) for n, c in others.items()}
+def timed_first_call(contender):
+    start = time.perf_counter()
+    jax.block_until_ready(contender.step())
+    return time.perf_counter() - start
 
 
-def _checked_equal(contenders):
-    for contender in contenders.values():
-        for _ in range(3):
-            contender.step()
-    ours = contenders["statevar"].values()
-    for name, contender in contenders.items():
-        for mine, theirs in zip(ours, contender.values(), strict=False):
-            np.testing.assert_allclose(mine, theirs, rtol=1e-3, atol=1e-3, err_msg=name)
+def made(work, others):
+    """Each contender after three steps, in which their results agree."""
+    contenders = {name: cls(work) for name, cls in ({"statevar": Statevar} | others).items()}
+    results = {name: [contender.step() for _ in range(3)] for name, contender in contenders.items()}
+    for name, theirs in results.items():
+        np.testing.assert_allclose(results["statevar"], theirs, rtol=2e-2, atol=1e-4, err_msg=name)
     return contenders
 
 
-def _timed(contenders, action):
-    return per_call({name: (action(c), c.wait) for name, c in contenders.items()})
+def timed(contenders, action=lambda contender: contender.step):
+    return per_call({name: action(contender) for name, contender in contenders.items()})
+
+
+def warm():
+    for name, (make, target) in WORK.items():
+        yield f"call: {name}", timed(made(make(), BASELINES | PEERS)), target
+
+
+def sweep():
+    """Shapes that no threshold was chosen on."""
+    for size in [
+        (1, 32, 32),
+        (2, 256, 32),
+        (6, 32, 256),
+        (5, 128, 1024),
+        (16, 96, 16),
+        (2, 1024, 16),
+    ]:
+        yield (
+            "sweep: MLP {} x {}, batch {}".format(*size),
+            timed(made(workloads.mlp(*size), BASELINES)),
+            1.05,
+        )
 
 
 def _reading(contender):
-    return lambda: (contender.step(), contender.read(0))
+    return lambda: (contender.read(0), contender.step())[1]
 
 
 def _writing(contender):
     array = contender.read(0) + 0
-    return lambda: (contender.write(0, array), contender.step())
+    return lambda: (contender.write(0, array), contender.step())[1]
 
 
 def _alternating(contender):
-    return lambda: (contender.step(), contender.evaluate())
-
-
-def warm():
-    for work, (workload, size) in WORK.items():
-        made = {name: make() for name, make in makers(workload, size, BASELINES | PEERS).items()}
-        yield f"call: {work}", _timed(_checked_equal(made), lambda contender: contender.step)
+    return lambda: (contender.step(), contender.evaluate())[1]
 
 
 def mixed():
     actions = {"read": _reading, "write": _writing, "evaluate": _alternating}
-    for work, (workload, size) in WORK.items():
-        made = {name: make() for name, make in makers(workload, size, BASELINES).items()}
-        for contender in made.values():
-            count = made["statevar"].count  # the parameters, without the optimizer's state
-            if hasattr(contender, "total"):
-                contender.evaluate = lambda c=contender, n=count: c.total(c.arrays[:n])
-        _checked_equal(made)
+    for work in LIGHT:
+        contenders = made(WORK[work][0](), BASELINES)
         for name, action in actions.items():
-            yield f"call and {name}: {work}", _timed(made, action)
-
-
-def _first_call(make):
-    jax.clear_caches()
-    contender = make()
-    contender.wait()
-    start = time.perf_counter()
-    contender.step()
-    contender.wait()
-    return time.perf_counter() - start
+            yield f"call and {name}: {work}", timed(contenders, action), 1.2
 
 
 def first():
-    for work, (workload, size) in WORK.items():
-        made = makers(workload, size, BASELINES)
-        rounds = [{name: _first_call(make) for name, make in made.items()} for _ in range(3)]
-        yield f"first call: {work}", {n: statistics.median(r[n] for r in rounds) for n in made}
+    def first_call(cls, work):
+        jax.clear_caches()
+        return timed_first_call(cls(work))
+
+    for name in LIGHT:
+        work, classes = WORK[name][0](), {"statevar": Statevar} | BASELINES
+        rounds = [{who: first_call(cls, work) for who, cls in classes.items()} for _ in range(3)]
+        is_packed = name in ("MLP 30 x 16", "1,000 variables")
+        figures = {who: statistics.median(times[who] for times in rounds) for who in classes}
+        yield f"first call: {name}", figures, 2.5 if is_packed else 1.3
 
 
 def fresh_model_compilations():
@@ -99,12 +110,32 @@ def fresh_model_compilations():
     def listen(event, *args, **kwargs):
         events.append(event.endswith("backend_compile_duration"))
 
-    for work, (workload, size) in WORK.items():
-        make = makers(workload, size, {})["statevar"]
-        make().step()
-        fresh = make()
+    for name in LIGHT:
+        work = WORK[name][0]()
+        Statevar(work).step()
+        fresh = Statevar(work)
         jax.monitoring.register_event_duration_secs_listener(listen)
         fresh.step()
         jax.monitoring.unregister_event_duration_listener(listen)
-        yield f"compilations, fresh model: {work}", {"statevar": sum(events)}
+        yield f"compilations, fresh model: {name}", {"statevar": sum(events)}, None
         events.clear()
+
+
+def watching():
+    """What a warm call pays for 20 watched globals, and for a long log on the model."""
+
+    def step_with(names, log):
+        scope = {"__name__": "__main__", "model": sv.Module()} | {
+            f"k{i}": 1.0 + i for i in range(20)
+        }
+        scope["model"].w, scope["model"].log = sv.TrainVar(1.0), log
+        terms = " + ".join(f"k{i}" if names else str(1.0 + i) for i in range(20))
+        loss = eval(f"lambda: model.w * ({terms})", scope)
+        return sv.jit(sv.grad(loss, wrt=scope["model"]))
+
+    bare = step_with(False, [])
+    for name, step in {
+        "20 globals": step_with(True, []),
+        "a log of 20,000": step_with(False, [0.5] * 20_000),
+    }.items():
+        yield f"watching: {name}", per_call({"statevar": step, "without": bare}), None

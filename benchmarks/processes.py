@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
 from memory import resident
 
@@ -32,7 +31,7 @@ def import_time():
         outputs = [_python("-c", _IMPORT, **variables) for _ in range(8)]
     runs = [[float(x) for x in output.split()] for output in outputs[1:]]
     of_jax, ours = (statistics.median(column) for column in zip(*runs, strict=True))
-    yield "import", {"statevar": ours, "import jax": of_jax}
+    yield "import", {"statevar": ours, "import jax": of_jax}, 0.1
 
 
 def _measured(name, workload, *size):
@@ -41,8 +40,8 @@ def _measured(name, workload, *size):
 
 def peak_memory():
     names = ["statevar", "jax.jit", "jax.jit, donated"]
-    peaks = {name: _measured(name, "adam", 4, 512, 64)["peak"] for name in names}
-    yield "peak bytes: Adam, 4 x 512", peaks
+    peaks = {name: _measured(name, "mlp", 4, 512, 64)["peak"] for name in names}
+    yield "peak bytes: MLP 4 x 512", peaks, 1.05
 
 
 def growth():
@@ -51,7 +50,7 @@ def growth():
         runs = {who: _measured(who, "counters", count) for who in ("statevar", "jax.jit, donated")}
         for name in ("call", "first call", "added bytes"):
             figures = {who: run[name] / count for who, run in runs.items()}
-            yield f"growth: {name} per variable, of {count:,}", figures
+            yield f"growth: {name} per variable, of {count:,}", figures, None
 
 
 def _peak():
@@ -65,19 +64,16 @@ def _peak():
 
 
 def _measure(name, workload, size):
-    import calls
     import workloads
-    from contenders import BASELINES
+    from calls import timed_first_call
+    from contenders import BASELINES, Statevar
     from timing import per_call
 
     workloads.counters(1)
     before = _peak()
-    contender = calls.makers(getattr(workloads, workload), size, BASELINES)[name]()
-    start = time.perf_counter()
-    contender.step()
-    contender.wait()
-    first = time.perf_counter() - start
-    call = per_call({name: (contender.step, contender.wait)})[name]
+    contender = BASELINES.get(name, Statevar)(getattr(workloads, workload)(*size))
+    first = timed_first_call(contender)
+    call = per_call({name: contender.step})[name]
     return {"first call": first, "call": call, "peak": _peak(), "added bytes": _peak() - before}
 
 

@@ -1,47 +1,39 @@
 """Compare statevar with hand-written JAX and with other libraries, as ratios in one run."""
 
 import argparse
+import itertools
 import json
 import os
+import pkgutil
 import platform
 import sys
 from pathlib import Path
 
-SUITES = ["assignment", "warm", "mixed", "first", "fresh", "import", "memory", "growth"]
-
-#: The first prefix that a row's name starts with gives its highest allowed ratio, on CPU.
-TARGETS = {
-    "write: ": 0.25,
-    "call: 1 variable": 1.5,
-    "call: 100 variables": 0.5,
-    "call: 1,000 variables": 0.2,
-    "call: Adam, 30": 0.6,
-    "call: Adam, 4": 1.05,
-    "call and ": 1.2,
-    "first call: 1 variable": 1.3,
-    "first call: Adam, 4": 1.3,
-    "first call: ": 2.5,
-    "import": 0.1,
-    "peak bytes": 1.05,
+SUITES = {
+    "assignment": "assignment:run",
+    "warm": "calls:warm",
+    "sweep": "calls:sweep",
+    "mixed": "calls:mixed",
+    "first": "calls:first",
+    "fresh": "calls:fresh_model_compilations",
+    "watching": "calls:watching",
+    "import": "processes:import_time",
+    "memory": "processes:peak_memory",
+    "growth": "processes:growth",
 }
 
 
-def measure(suites):
-    import assignment
-    import calls
-    import processes
+def row_of(name, figures, target):
+    others = {who: figure for who, figure in figures.items() if who != "statevar"}
+    of_jax = [figure for who, figure in others.items() if who.startswith("jax.jit")]
+    base = min(of_jax or others.values(), default=None)
+    ratios = {who: figure / base for who, figure in figures.items()} if base else {}
+    return {"name": name, "figures": figures, "ratios": ratios, "target": base and target}
 
-    functions = [assignment.run, calls.warm, calls.mixed, calls.first]
-    functions += [calls.fresh_model_compilations, processes.import_time]
-    functions += [processes.peak_memory, processes.growth]
+
+def measure(suites):
     for suite in suites:
-        for name, figures in functions[SUITES.index(suite)]():
-            others = {who: figure for who, figure in figures.items() if who != "statevar"}
-            of_jax = [figure for who, figure in others.items() if who.startswith("jax.jit")]
-            base = min(of_jax or others.values(), default=None)
-            ratios = {who: figure / base for who, figure in figures.items()} if base else {}
-            target = next((t for prefix, t in TARGETS.items() if name.startswith(prefix)), None)
-            yield {"name": name, "figures": figures, "ratios": ratios, "target": base and target}
+        yield from itertools.starmap(row_of, pkgutil.resolve_name(SUITES[suite])())
 
 
 def table_row(row):
@@ -57,7 +49,7 @@ def table_row(row):
 def plot(rows, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
     axes = figure.subplots()
     names = [name for name in rows[0]["ratios"] if not name.startswith("jax.jit")]
     width = 0.84 / len(names)
@@ -70,7 +62,9 @@ def plot(rows, path):
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(yscale="log", ylabel="time per call / jax.jit (lower is better)")
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.set_xticks(range(len(rows)), [row["name"].removeprefix("call: ") for row in rows])
+    axes.set_xticks(
+        range(len(rows)), [row["name"].removeprefix("call: ") for row in rows], fontsize=8
+    )
     figure.legend(loc="outside upper center", ncols=len(names), frameon=False, fontsize=9)
     figure.savefig(path, dpi=110)
 
@@ -78,7 +72,7 @@ def plot(rows, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--platform", choices=["cpu", "gpu", "tpu"], default="cpu")
-    parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     options = parser.parse_args()
 

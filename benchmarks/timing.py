@@ -3,27 +3,33 @@
 import statistics
 import time
 
-# A batch starts on an idle device and ends with a wait, which must not dominate a slow step.
+import jax
+
+# A batch starts on an idle device and ends with a wait, which must not dominate a quick step.
 FEWEST_CALLS = 20
+LONGEST_BATCH_SECONDS = 0.2
 
 
-def per_call(contenders, seconds=0.04, rounds=15):
-    """The median seconds per call of each `name: (call, wait)`, where `wait` drains the device."""
+def per_call(calls, seconds=0.04, rounds=15):
+    """The median seconds per call of each function, whose last result is waited for."""
 
-    def batch(name, calls):
-        call, wait = contenders[name]
+    def batch(name, count):
+        call = calls[name]
         start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        wait()
-        return (time.perf_counter() - start) / calls
+        for _ in range(count):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / count
 
-    calls = {}
-    for name in contenders:
-        batch(name, 3)
-        calls[name] = max(FEWEST_CALLS, round(seconds / batch(name, 5)))
-    times = {name: [] for name in contenders}
+    counts = {}
+    for name in calls:
+        batch(name, 1)
+        once = batch(name, 2)
+        counts[name] = max(
+            min(FEWEST_CALLS, int(LONGEST_BATCH_SECONDS / once)), round(seconds / once), 1
+        )
+    times = {name: [] for name in calls}
     for _ in range(rounds):
-        for name in contenders:
-            times[name].append(batch(name, calls[name]))
+        for name in calls:
+            times[name].append(batch(name, counts[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}

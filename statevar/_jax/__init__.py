@@ -6,6 +6,7 @@ No other folder imports `jax.core` or `jax.extend`, or reads the fields of a tra
 from statevar._jax.assumptions import check_assumptions
 from statevar._jax.avals import Aval, array_aval, at_least_zero, is_weak, row_aval, varying_axes
 from statevar._jax.caches import (
+    before_compiling,
     current_config,
     explains_cache_misses,
     forget_values,
@@ -32,7 +33,6 @@ from statevar._jax.traces import (
     PACKAGE_DIR,
     Trace,
     Tracer,
-    checked_when_compiled,
     current_trace,
     derivative_rules,
     differs_by_lane,
@@ -63,8 +63,8 @@ __all__ = [
     "Var",
     "array_aval",
     "at_least_zero",
+    "before_compiling",
     "check_assumptions",
-    "checked_when_compiled",
     "constants",
     "coordination_client",
     "current_config",

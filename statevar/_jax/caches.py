@@ -12,10 +12,14 @@ each of its primitives would be compiled again.
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 
 import jax
+
+from statevar._jax.traces import JAX_DIR
 
 _context = jax.make_user_context(default_value=None)
 
@@ -93,3 +97,16 @@ def current_config() -> object:
 
 def explains_cache_misses() -> bool:
     return bool(jax.config.jax_explain_cache_misses)  # type: ignore[attr-defined]
+
+
+def before_compiling(listener: Callable[[types.CodeType], None]) -> None:
+    """Have JAX call `listener` before each compilation, with the code that called JAX."""
+
+    def on_event(event: str, *args: object, **kwargs: object) -> None:
+        if event.endswith("backend_compile_duration"):
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_code.co_filename.startswith(JAX_DIR):
+                frame = frame.f_back
+            listener(frame.f_code)
+
+    jax.monitoring.register_scalar_listener(on_event)

@@ -8,13 +8,12 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.core
 import jax.experimental
 from jax.extend import core, source_info_util
-from jax.interpreters import mlir
 
 from statevar._jax.avals import Aval
 
@@ -113,24 +112,3 @@ def derivative_rules(obj: object) -> list[object]:
     if isinstance(obj, jax.custom_vjp):
         return [obj.fwd, obj.bwd]
     return []
-
-
-# It gives its operand, and adds nothing to the program. JAX lowers it before each compilation.
-_watch = core.Primitive("statevar_watch")
-_watch.def_abstract_eval(lambda aval, *, check: aval)
-_watch.def_impl(lambda value, *, check: value)
-
-
-def _lower_watch(context: object, value: Any, *, check: Callable[[], None]) -> list[Any]:
-    check()
-    return [value]
-
-
-mlir.register_lowering(_watch, _lower_watch, cacheable=False)
-
-
-def checked_when_compiled(
-    results: list[jax.Array], check: Callable[[], None]
-) -> tuple[jax.Array, ...]:
-    """The results of a function being traced. JAX will call `check` before it compiles that."""
-    return *(_watch.bind(first, check=check) for first in results[:1]), *results[1:]

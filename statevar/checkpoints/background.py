@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextlib
 import functools
 import logging
 import multiprocessing.util
@@ -29,16 +30,15 @@ def is_exiting() -> bool:
 
 def in_threads(function: Callable[[T], R], items: Sequence[T], count: int) -> Iterator[R]:
     """As `map`, with up to `count` calls under way at a time."""
-    pool = concurrent.futures.ThreadPoolExecutor(count)
-    try:
+    with contextlib.ExitStack() as cleanup:
         try:
+            pool = concurrent.futures.ThreadPoolExecutor(count)
+            cleanup.callback(pool.shutdown, cancel_futures=True)
             results = pool.map(function, items)
-        except RuntimeError:  # the program is exiting, so the pool takes no work
-            pool.shutdown(cancel_futures=True)
+        except RuntimeError:  # the program is exiting, so there are no pools
+            cleanup.close()
             results = map(function, items)
         yield from results
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class Job:

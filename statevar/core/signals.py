@@ -24,21 +24,21 @@ Handler: TypeAlias = Callable[[int, FrameType | None], Any]
 _NUMBERS = sorted(_signal.valid_signals())
 
 
-class _MainThread:
+class _Cache:
     #: What `getsignal` last gave for every signal, and those of them that are Python's to call.
-    seen: ClassVar[list[object]] = []
-    handlers: ClassVar[list[tuple[int, Handler]]] = []
+    #: They are one pair, since a handler may come between two assignments.
+    last: ClassVar[tuple[list[object], list[tuple[int, Handler]]]] = [], []
 
 
 def _handlers() -> list[tuple[int, Handler]]:
     if threading.get_ident() != threading.main_thread().ident:
         return []
-    found = [*map(_signal.getsignal, _NUMBERS)]
-    if found != _MainThread.seen:
+    found, (seen, handlers) = [*map(_signal.getsignal, _NUMBERS)], _Cache.last
+    if found != seen:
         pairs = zip(_NUMBERS, found, strict=True)
-        _MainThread.handlers = [(number, handler) for number, handler in pairs if callable(handler)]
-        _MainThread.seen = found
-    return _MainThread.handlers
+        handlers = [(number, handler) for number, handler in pairs if callable(handler)]
+        _Cache.last = found, handlers
+    return handlers
 
 
 class _Swap:

@@ -13,7 +13,7 @@ from typing import Any
 
 import yaml
 
-from statevar.model_files.slips import comment_on
+from statevar.model_files.slips import comment_on, guarded_keys, slip
 
 MOST_DEPTH = 200
 MOST_ALIASED_VALUES = 1_000_000

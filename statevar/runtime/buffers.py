@@ -34,6 +34,10 @@ class Owned(Holder):
     def look(self, cell: Cell) -> jax.Array:
         return self.array
 
+    def release(self) -> None:
+        lent.discard(self)
+        del self.array  # programs hold on to this until their next run
+
 
 #: The holders whose arrays have been read since they were last updated.
 lent: weakref.WeakSet[Owned] = weakref.WeakSet()

@@ -28,6 +28,9 @@ from statevar.runtime.buffers import (
 from statevar.runtime.ports import Form, Port, Use, choose_ports
 from statevar.runtime.settings import settings
 
+#: Where packing has been measured to pay. `benchmarks/device.py` measures it on others.
+PACKING_PLATFORMS = ("cpu",)
+
 
 class Address(NamedTuple):
     """Where an array is: `getattr(holder, name)`. In this form, C code can fetch and store all."""
@@ -79,7 +82,7 @@ def connect(staged: Staged, may_tune: bool) -> list[Connection]:
     uses = _uses(staged)
     cells = list(uses)
     may_donate = may_tune and settings.donation
-    may_pack = may_tune and settings.packing and jax.default_backend() == "cpu"
+    may_pack = may_tune and settings.packing and jax.default_backend() in PACKING_PLATFORMS
     connections = []
     for port, group in choose_ports(staged.jaxpr, list(uses.values()), may_donate, may_pack):
         members = [cells[i] for i in group]

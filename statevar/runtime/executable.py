@@ -61,7 +61,7 @@ def retrace_allowed() -> Iterator[None]:
         _thread.retrace_allowed = before
 
 
-def _require_permission() -> None:
+def require_permission() -> None:
     if not _thread.retrace_allowed:
         raise StaleConfig
 
@@ -92,7 +92,7 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> jax.stages.Wr
     first_argument = first_port + len(read)
 
     def step(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        _require_permission()
+        require_permission()
         closure: dict[int | None, jax.Array] = {}
         closure.update(zip(signature.constant_inputs, arrays, strict=False))
         input_packs: dict[Any, jax.Array] = {}
@@ -108,7 +108,7 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> jax.stages.Wr
         state = [_array_for(port, results) for port in written]
         first_output = sum(len(port.outputs) for port in written)
         outputs = [results[i] for i in range(first_output, len(jaxpr.outvars))]
-        return _jax.checked_when_compiled([*state, *outputs], _require_permission)
+        return *state, *outputs
 
     step.__name__ = step.__qualname__ = name
     options = signature.options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import types
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +20,12 @@ from statevar.engine.capture import Staged, commit
 from statevar.runtime.buffers import KeyData, Owned, lent, plain_array, take_back
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.connections import Address, connect
-from statevar.runtime.executable import Signature, retrace_allowed, shared_executable
+from statevar.runtime.executable import (
+    Signature,
+    require_permission,
+    retrace_allowed,
+    shared_executable,
+)
 from statevar.runtime.jit_options import JitOptions
 from statevar.runtime.ports import Form
 
@@ -185,6 +191,15 @@ class Program:
             elif port.form is Form.KEY_DATA:
                 shape, dtype = (*shape, *key_data_shape(dtype)), np.uint32
             yield jax.ShapeDtypeStruct(shape, dtype, sharding=port.sharding)
+
+
+def _refuse_under_lock(caller: types.CodeType) -> None:
+    """The call then starts over, and `run_first` compiles without the lock."""
+    if caller is Program.run.__code__ or caller is Program._dispatch.__code__:
+        require_permission()
+
+
+_jax.before_compiling(_refuse_under_lock)
 
 
 def _columns(addresses: list[Address]) -> tuple[list[object], list[str]]:

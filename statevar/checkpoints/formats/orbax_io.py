@@ -44,15 +44,15 @@ class Stores:
     def _opened_root(self) -> Any:
         folder = self._folder
         if isinstance(folder, ObjectPath):
-            base = folder.below
+            base = folder.spec_below()
         else:
-            base = ts.KvStore.open({"driver": "file", "path": f"{folder.as_posix()}/"}).result()
+            base = {"driver": "file", "path": f"{folder.as_posix()}/"}
         if self._index is None:
-            return base
+            return ts.KvStore.open(base).result()
         # Read once, so that all arrays are those of one save, and cost no further request for it.
         context = ts.Context({"cache_pool#index": {"total_bytes_limit": 16 << 20}})
         in_memory(context)[INDEX] = (folder / self._index).read_bytes()
-        spec = {"driver": "ocdbt", "base": base.spec().to_json(), "manifest": {"driver": "memory"}}
+        spec = {"driver": "ocdbt", "base": base, "manifest": {"driver": "memory"}}
         return ts.KvStore.open(spec | {"cache_pool": "cache_pool#index"}, context=context).result()
 
     def open(self, name: str) -> Any:

@@ -53,6 +53,8 @@ class ObjectPath:
     #: The URL of the bucket, or the root of a file system, with a slash at its end.
     root: str
     key: str
+    #: The root as TensorStore describes it, and opened.
+    spec: dict[str, Any] = dataclasses.field(compare=False, repr=False)
     store: Any = dataclasses.field(compare=False, repr=False)
 
     @staticmethod
@@ -64,20 +66,20 @@ class ObjectPath:
                 f"Cannot use {url}: statevar knows the schemes s3://, gs:// and file://. For any "
                 "other store, mount it or copy the files."
             )
+        spec = _bucket_spec(scheme, bucket) | {"path": ""}
         try:
-            store = ts.KvStore.open(_bucket_spec(scheme, bucket)).result()
+            store = ts.KvStore.open(spec).result()
         except ValueError as error:
             raise CheckpointError(f"Cannot use {url}: {brief(error)}") from error
-        return ObjectPath(f"{scheme}://{bucket}/", "", store) / key
+        return ObjectPath(f"{scheme}://{bucket}/", "", spec, store) / key
 
     @staticmethod
     def of_folder(path: Path) -> ObjectPath:
         """For a file system that lacks locks, or cannot rename a folder."""
         root = Path(path.anchor).as_posix()
         spec = {"driver": "file", "path": root, "file_io_locking": {"mode": "none"}}
-        return ObjectPath(root, "", ts.KvStore.open(spec).result()) / path.as_posix().removeprefix(
-            root
-        )
+        below = path.as_posix().removeprefix(root)
+        return ObjectPath(root, "", spec, ts.KvStore.open(spec).result()) / below
 
     def __truediv__(self, name: str) -> ObjectPath:
         key = posixpath.normpath(f"/{self.key}/{name}").lstrip("/")
@@ -105,12 +107,17 @@ class ObjectPath:
         """The keys in this folder, as a `KvStore`."""
         return self.store / f"{self.key}/" if self.key else self.store
 
+    def spec_below(self) -> dict[str, Any]:
+        return self.spec | {"path": posixpath.join(self.spec["path"], self.key, "")}
+
     def wait(self, future: Any) -> Any:
         """A failed request says nothing of what is stored, so it must not pass for damage."""
         try:
             return future.result()
         except ValueError as error:
-            if "NoSuchBucket" in str(error) or str(error).startswith("NOT_FOUND"):
+            if "NoSuchBucket" in str(error) or (
+                str(error).startswith("NOT_FOUND") and "://" in self.root
+            ):
                 raise CheckpointError(
                     f"Cannot use {self}: there is no such bucket. Check its name, or create it."
                 ) from error
@@ -118,6 +125,8 @@ class ObjectPath:
 
     def files(self) -> list[str]:
         """The names of all that lies below this folder, at any depth."""
+        if "://" not in self.root and not os.path.isdir(self):
+            return []
         keys = (key.decode() for key in self.wait(self.below.list()))
         return sorted(key for key in keys if key and not key.endswith("/"))  # or it marks a folder
 
