@@ -61,6 +61,14 @@ def buckets(session: nox.Session) -> None:
 
 
 @nox.session
+def device(session: nox.Session) -> None:
+    """Rehearse on CPU the one command that measures an accelerator."""
+    session.install("-e", ".[test]")
+    rehearsal = "--platform", "cpu", "--rehearse", "--minutes", "30"
+    session.run("python", "benchmarks/device.py", *rehearsal, *session.posargs)
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on all code."""
     session.install("ruff")

@@ -59,7 +59,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# These load on first use, since they bring in Orbax, Flax, Optax or a renderer.
+# These load on first use, since they bring in TensorStore, Flax, Optax or a renderer.
 _LAZY = {
     "Checkpointer": "checkpoints.checkpointer",
     "Codec": "model_files.codecs",

@@ -3,6 +3,16 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+#: These compare bits, run for long, or are about what the compiler makes of a step.
+_OPTIMIZED = ("examples", "test_pack_math", "test_speed_is_invisible", "test_checkpoint")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compilation(request):
+    """Most tests spend their time on compiling programs that then run once."""
+    is_quick = not any(name in _OPTIMIZED for name in (request.path.parent.name, request.path.stem))
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
 
 @pytest.fixture
 def compilations():

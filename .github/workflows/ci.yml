@@ -18,7 +18,7 @@ jobs:
         include:
           - { python: "3.11", sessions: lowest }
           - { python: "3.x", sessions: tests }
-          - { python: "3.x", sessions: faults }
+          - { python: "3.x", sessions: faults buckets }
           - { python: "3.x", sessions: lint layers types docs package }
     steps:
       - uses: actions/checkout@v4
@@ -28,5 +28,6 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: sudo apt-get update && sudo apt-get install -y graphviz
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0 # for `unshare`
       - run: python -m pip install "nox[uv]"
       - run: nox -s ${{ matrix.sessions }}

@@ -26,13 +26,6 @@ from tests.differential import oracle, programs, python_state, subject
 ERRORS = {"fail": subject.Planned, "lane": sv.TraceError, "size": sv.ShapeError}
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 @contextlib.contextmanager
 def tuned(on):
     """These programs are tiny, so the thresholds are lowered until they pack and donate."""
