@@ -4,7 +4,14 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 8)
 
 #: These compare bits, run for long, or are about what the compiler makes of a step.
-_OPTIMIZED = ("examples", "test_pack_math", "test_speed_is_invisible", "test_checkpoint")
+_OPTIMIZED = (
+    "examples",
+    "test_checkpoint",
+    "test_model_files",
+    "test_pack_math",
+    "test_shipping",
+    "test_speed_is_invisible",
+)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,6 +7,7 @@ read a step counter. So may the message of an error that is never raised.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import sys
 import threading
 import types
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 
 from statevar import _jax
 from statevar.core.frames import under_plain_jax
+from statevar.core.signals import OutsideTransforms
 from statevar.core.user_code import is_users
 
 #: Code that names one of these defines derivative rules.
@@ -74,36 +76,32 @@ def _all_lines(code: types.CodeType) -> set[int]:
     return {line for _, _, line in code.co_lines() if line is not None}
 
 
-class _ThreadState(threading.local):
-    def __init__(self) -> None:
-        #: One for each cached trace that is being made, outermost first.
-        self.runs: list[Run] = []
-
-
-_thread = _ThreadState()
+#: One for each cached trace that is being made, outermost first. A signal handler runs in a context
+#: of its own, so its code counts for none of them.
+_runs: contextvars.ContextVar[tuple[Run, ...]] = contextvars.ContextVar("runs", default=())
 
 
 @contextlib.contextmanager
 def listing_code() -> Iterator[Run]:
     run = Run()
-    with _reporting(run):
-        _thread.runs.append(run)
+    with OutsideTransforms(), _reporting(run):
+        token = _runs.set((*_runs.get(), run))
         try:
             yield run
         finally:
-            _thread.runs.pop()
+            _runs.reset(token)
 
 
 def note_code(code: types.CodeType, scope: dict[str, Any], lines: Iterable[int]) -> None:
     """The traces that are being made depend on this code."""
-    for run in _thread.runs:
+    for run in _runs.get():
         run.add(code, scope, lines)
-    if _thread.runs and under_plain_jax():
+    if _runs.get() and under_plain_jax():
         _jax.spoil_caches()
 
 
 def _note_line(frame: types.FrameType) -> None:
-    for run in _thread.runs:
+    for run in _runs.get():
         run.add(frame.f_code, frame.f_globals, (frame.f_lineno,))
 
 
@@ -129,7 +127,7 @@ if sys.version_info >= (3, 12):
         frame = sys._getframe(1)
         if not is_users(frame.f_globals.get("__name__")):
             return _monitoring.DISABLE  # never report this code again, so JAX runs at full speed
-        if _thread.runs and _tool is not None and _counts(frame):
+        if _runs.get() and _tool is not None and _counts(frame):
             note_code(code, frame.f_globals, ())
             if id(code) not in _reported:
                 _monitoring.set_local_events(_tool, code, _events.LINE)
