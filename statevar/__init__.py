@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from statevar.core.cell import BATCH_AXIS
+from statevar.core.constraints import interval, positive
 from statevar.core.containers import VarDict, VarList, var_dict, var_list
 from statevar.core.random import RandomState
 from statevar.core.stack import VariableStack
@@ -22,6 +23,11 @@ from statevar.errors import (
 )
 from statevar.graph.filters import Not, variables
 from statevar.graph.module import Module
+from statevar.models.capturing import capture
+from statevar.models.mapping import map_values, stack_modules
+from statevar.models.priors import log_prior
+from statevar.models.selecting import freeze, modules, unfreeze
+from statevar.models.swapping import temporarily
 from statevar.pickles import unpickle
 from statevar.transforms.as_function import as_function
 from statevar.transforms.autodiff import (
@@ -106,6 +112,7 @@ __all__ = [
     "VariableStack",
     "VariableView",
     "as_function",
+    "capture",
     "checkify",
     "cond",
     "configure",
@@ -114,18 +121,24 @@ __all__ = [
     "export",
     "for_loop",
     "fori_loop",
+    "freeze",
     "from_linen",
     "from_nnx",
     "grad",
     "hessian",
+    "interval",
     "jacfwd",
     "jacrev",
     "jit",
     "jvp",
     "load_arrays",
     "load_model",
+    "log_prior",
     "make_jaxpr",
+    "map_values",
+    "modules",
     "plot_network",
+    "positive",
     "print_summary",
     "pure",
     "register_codec",
@@ -137,10 +150,13 @@ __all__ = [
     "scan",
     "shard",
     "shard_map",
+    "stack_modules",
     "stats",
     "summary",
     "switch",
+    "temporarily",
     "to_nnx",
+    "unfreeze",
     "unpickle",
     "value_and_grad",
     "var_dict",

@@ -20,6 +20,7 @@ VERSION = 2
 
 #: What makes each kind of object. The keys stand in users' files, so only the values may change.
 _MAKERS = {
+    "composite variable": "core.variable:_unpickle_composite",
     "container": "core.containers:_blank",
     "damage error": "checkpoints.formats.entries:DamagedError",
     "linen module": "interop.linen:LinenModule",

@@ -7,6 +7,7 @@ from statevar._jax.assumptions import check_assumptions
 from statevar._jax.avals import Aval, array_aval, at_least_zero, is_weak, row_aval, varying_axes
 from statevar._jax.caches import (
     before_compiling,
+    caches_for_intercepting,
     current_config,
     explains_cache_misses,
     forget_values,
@@ -64,6 +65,7 @@ __all__ = [
     "array_aval",
     "at_least_zero",
     "before_compiling",
+    "caches_for_intercepting",
     "check_assumptions",
     "constants",
     "coordination_client",

@@ -27,6 +27,7 @@ _context = jax.make_user_context(default_value=None)
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.token = object()
+        self.intercepting_token = object()
         self.is_spoiled = False
         #: Whether a variable was read, whose value holds only until the next write or frame.
         self.holds_values = False
@@ -77,6 +78,27 @@ def renew_caches() -> None:
         if _thread.scope is not None:
             _thread.scope.close()
             _thread.scope.enter_context(_context(_thread.token))
+
+
+_intercepting = jax.make_user_context(default_value=None)
+
+
+@contextlib.contextmanager
+def caches_for_intercepting() -> Iterator[Callable[[], None]]:
+    """Within this, no trace that was cached without interception can hide the call of a layer.
+
+    It gives a function to call when JAX may cache a trace that does have such a call in it. Until
+    then the token stays, since each new one makes JAX trace and keep its own functions again.
+    """
+    with contextlib.ExitStack() as scope:
+
+        def renew() -> None:
+            _thread.intercepting_token = object()
+            scope.close()
+            scope.enter_context(_intercepting(_thread.intercepting_token))
+
+        scope.enter_context(_intercepting(_thread.intercepting_token))
+        yield renew
 
 
 @jax.tree_util.register_static

@@ -14,14 +14,15 @@ from statevar.checkpoints.background import in_threads
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.regions import bounded, corners, full_region, raw_bytes
 from statevar.checkpoints.host_arrays import HostArray, Part, as_dtype
-from statevar.checkpoints.matching import Match, as_keys
+from statevar.checkpoints.matching import Match, as_keys, is_constrained_value
 from statevar.checkpoints.progress import bytes_bar
 from statevar.core import access
 from statevar.core.cell import buffer_lock
 from statevar.core.convert import Placeholder
 from statevar.core.frames import current_frame, peek
 from statevar.core.signals import Uninterrupted
-from statevar.core.variable import Variable, is_abstract, presents_another_value, stored_form
+from statevar.core.stored import is_abstract, presents_another_value, stored_form, whole_of
+from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 
 _READERS = 4
@@ -75,8 +76,9 @@ class Load:
     def to_store(self, value: jax.Array) -> jax.Array:
         """Safetensors files, and checkpoints with no `is_raw`, have what `.value` gave."""
         is_presented = self.entry.kind == type(self.variable).__name__ and not self.entry.is_raw
-        if is_presented and presents_another_value(self.variable):
-            return stored_form(self.variable, value)
+        is_presented = is_presented and presents_another_value(self.variable)
+        if is_presented or is_constrained_value(self.entry, self.variable):
+            return stored_form(whole_of(self.variable), value)
         return value
 
 

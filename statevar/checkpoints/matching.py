@@ -12,7 +12,9 @@ import jax.numpy as jnp
 
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.in_memory import MappingSource
+from statevar.core.cell import Cell
 from statevar.core.dtypes import is_key, key_data_shape
+from statevar.core.stored import array_variables, meaning_of, path_of_part, whole_of
 from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
@@ -74,23 +76,24 @@ def plan(
         )
     if only is not None:
         warn_of_idle_filters([only], tests_of(graph))
+    wanted, parts = array_variables(wanted), _parts_by_path(graph)
     names = _renamed(source, rename)
-    by_variable: dict[int, dict[str, Entry]] = {}
+    by_cell: dict[Cell, dict[str, Entry]] = {}
     unexpected = []
     for entry in source.entries.values():
         paths = names[entry.path]
-        found = [v for path in paths if (v := graph.find(path)) is not None]
-        for variable in found:
-            by_variable.setdefault(id(variable), {})[entry.path] = entry
+        found = [cell for path in paths if (cell := parts.get(path) or _plain_cell(graph, path))]
+        for cell in found:
+            by_cell.setdefault(cell, {})[entry.path] = entry
         if paths and not found and (only is None or _selects(only, entry, paths)):
             if entry.path not in source.extras:
                 unexpected.append(paths[0])
             elif strict:
                 warn(f"{source.path} also holds the key '{entry.path}', which the target lacks.")
     pairs = {
-        path: Match(variable, list(by_variable[id(variable)].values()))
+        path: Match(variable, list(by_cell[variable._cell].values()))
         for path, variable in wanted.items()
-        if id(variable) in by_variable
+        if variable._cell in by_cell
     }
     missing = [path for path in wanted if path not in pairs]
     if convert is not None:
@@ -98,6 +101,20 @@ def plan(
     result = Plan(pairs, missing, unexpected, source)
     _refuse_misfits(source, result, strict, cast)
     return result
+
+
+def _parts_by_path(graph: Graph) -> dict[str, Cell]:
+    """The arrays of constrained and structured variables, under all their paths."""
+    parts = {}
+    for variable in graph.variables.values():
+        for path in graph.paths_of(variable) if variable._cell.form else ():
+            parts |= {path_of_part(path, part): part for part in variable._cell.parts}
+    return parts
+
+
+def _plain_cell(graph: Graph, path: str) -> Cell | None:
+    variable = graph.find(path)
+    return None if variable is None or variable._cell.form else variable._cell
 
 
 def _converted(
@@ -119,6 +136,8 @@ def _converted(
             new = converted.entries[entry.path]
             is_alike = (new.shape, new.dtype) == (stored.shape, stored.dtype.name)
             new = entry if is_alike else dataclasses.replace(new, is_raw=entry.is_raw)
+            # What `convert` returns is what the variable is to store.
+            new = dataclasses.replace(new, meaning=meaning_of(match.variable))
             converted.entries[entry.path] = new
             entries.append(new)
         found[path] = Match(match.variable, entries)
@@ -197,7 +216,7 @@ def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> No
     missing = []
     for i, path in enumerate(found.missing if strict else ()):
         missing.append(path + _near(path, found.unexpected) if i < _MOST_SUGGESTIONS else path)
-    shapes, dtypes = [], []
+    shapes, dtypes, meanings = [], [], []
     for path, match in found.matches.items():
         variable = match.variable
         for entry in match.entries:
@@ -206,6 +225,9 @@ def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> No
                 shapes.append(f"{path}: stored {entry.shape}, target {variable.shape}")
             if not _dtype_fits(entry, variable.dtype, cast):
                 dtypes.append(f"{path}: stored {entry.dtype}, target {variable.dtype}")
+            if not _meaning_fits(entry, variable):
+                stored, wanted = entry.meaning or "plain", meaning_of(variable) or "plain"
+                meanings.append(f"{path}: stored {stored}; target {wanted}")
     sections = {
         "Missing from the checkpoint (see rename=, only= and strict=False)": missing,
         "Unexpected in the checkpoint (see rename=, only= and strict=False)": (
@@ -213,6 +235,7 @@ def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> No
         ),
         "Wrong shape (only a batch axis may differ; see convert= and only=)": shapes,
         "Wrong dtype (cast=True converts numbers, but not complex ones to real)": dtypes,
+        "Another unit, transform or structure (convert= gives what to store)": meanings,
     }
     lines = []
     for title, problems in sections.items():
@@ -255,6 +278,19 @@ def as_keys(entry: Entry, dtype: Any) -> Entry:
     if tail != key_shape:
         return entry
     return dataclasses.replace(entry, shape=shape, key_shape=key_shape, dtype=str(dtype))
+
+
+def is_constrained_value(entry: Entry, variable: Variable) -> bool:
+    """Whether a plain variable was saved, and has been given a transform since."""
+    form = whole_of(variable)._cell.form
+    was_plain = bool(entry.kinds) and not entry.meaning and not entry.is_raw
+    return was_plain and form is not None and form.structure is None
+
+
+def _meaning_fits(entry: Entry, variable: Variable) -> bool:
+    """Other tools' files do not say, and are taken to have what the variable stores."""
+    is_same = entry.meaning == meaning_of(variable)
+    return is_same or not entry.kinds or is_constrained_value(entry, variable)
 
 
 def _shape_fits(stored: tuple[int, ...], variable: Variable) -> bool:

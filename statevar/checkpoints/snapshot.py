@@ -16,8 +16,15 @@ from statevar.core import access
 from statevar.core.cell import buffer_lock
 from statevar.core.frames import current_trace
 from statevar.core.signals import Postponed, in_handler
+from statevar.core.stored import (
+    array_variables,
+    meaning_of,
+    path_of_part,
+    presents_another_value,
+    whole_of,
+)
 from statevar.core.user_code import warn
-from statevar.core.variable import Variable, presents_another_value
+from statevar.core.variable import Variable
 from statevar.errors import CheckpointError, TraceError
 from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.paths import Graph, Target
@@ -58,8 +65,9 @@ class Snapshot:
         read = access.look if copy else access.read
         self.arrays: dict[str, HostArray] = {}
         self._types: dict[str, _jax.Aval] = {}
+        self._variables = array_variables(self._graph.variables)
         with Postponed(), buffer_lock:
-            for path, variable in self._graph.variables.items():
+            for path, variable in self._variables.items():
                 value = read(variable._cell) if is_raw else variable.value
                 if value.is_deleted():
                     raise CheckpointError(
@@ -69,13 +77,19 @@ class Snapshot:
 
     def entries(self) -> dict[str, Entry]:
         entries = {}
-        for path, variable in self._graph.variables.items():
-            aval = self._types[path]
-            aliases = tuple(self._graph.paths_of(variable)[1:]) if self._lists_aliases else ()
-            key_shape = self.arrays[path].shape[aval.ndim :]
-            kinds, dtype = _kinds(type(variable)), _dtype_name(aval.dtype)
-            is_raw = self._is_raw and presents_another_value(variable)
-            entries[path] = Entry(path, aval.shape, dtype, kinds, aliases, key_shape, is_raw)
+        for path, variable in self._variables.items():
+            aval, whole = self._types[path], whole_of(variable)
+            others = self._graph.paths_of(whole)[1:] if self._lists_aliases else ()
+            entries[path] = Entry(
+                path,
+                aval.shape,
+                _dtype_name(aval.dtype),
+                _kinds(type(whole)),
+                aliases=tuple(path_of_part(other, variable._cell) for other in others),
+                key_shape=self.arrays[path].shape[aval.ndim :],
+                is_raw=self._is_raw and presents_another_value(variable),
+                meaning=meaning_of(variable),
+            )
         return entries
 
 

@@ -31,6 +31,9 @@ def read_raw(cell: Cell) -> Stored:
 
 
 def read(cell: Cell) -> jax.Array:
+    """What the variable stores. If it is structured, that is a pytree of arrays."""
+    if cell.form is not None:
+        return cell.form.stored([read(part) for part in cell.parts])
     value = read_raw(cell)
     return value.array(cell) if isinstance(value, Placeholder) else value
 
@@ -69,6 +72,8 @@ def _prepared(cell: Cell, value: object, check: bool, subject: object) -> tuple[
 
 
 def write(cell: Cell, value: object) -> None:
+    if cell.form is not None:
+        return write_all([cell], [value])
     binding, value = _prepared(cell, value, True, cell)
     binding.store(value)
 
@@ -83,7 +88,13 @@ def write_all(
     """Write every value or none. `subjects` name the cells in errors."""
     cells = list(cells)
     rows = zip(cells, values, cells if subjects is None else subjects, strict=True)
-    pending = [_prepared(cell, value, check, subject) for cell, value, subject in rows]
+    pending = []
+    for cell, value, subject in rows:
+        if cell.form is None:
+            pending.append(_prepared(cell, value, check, subject))
+        else:
+            leaves = zip(cell.parts, cell.form.leaves(value, subject), strict=True)
+            pending += [_prepared(part, leaf, check, part) for part, leaf in leaves]
     # No handler and no save in another thread may meet the variables at different steps.
     with contextlib.ExitStack() as guards:
         if len(pending) > 1 and any(isinstance(binding, Cell) for binding, _ in pending):

@@ -79,7 +79,7 @@ class ArrayLike:
         return self.value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        return np.asarray(self.value, dtype, copy=copy)
+        return np.asarray(self.__jax_array__(), dtype, copy=copy)
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -117,7 +117,7 @@ class ArrayLike:
         return bool((self.value == unwrap(item)).any())
 
     def block_until_ready(self) -> Self:
-        self.value.block_until_ready()
+        jax.block_until_ready(self.value)
         return self
 
 

@@ -12,7 +12,18 @@ from statevar.core.settings_key import equality_key
 #: Stands for an attribute that does not exist, since None is an ordinary value.
 MISSING: Any = object()
 
-_INTERNAL_SLOTS = frozenset({"_cell", "_watch_state", "_origin", "_index", "_made_for", "_ready"})
+_INTERNAL_SLOTS = frozenset(
+    {
+        "_attribute_watcher",
+        "_cell",
+        "_index",
+        "_made_for",
+        "_origin",
+        "_raw_view",
+        "_ready",
+        "_watch_state",
+    }
+)
 
 
 def slot_names(cls: type) -> list[str]:

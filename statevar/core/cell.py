@@ -179,6 +179,9 @@ class Cell(Binding):
         "variable",
     )
 
+    #: How the variable presents its arrays, if it is constrained or structured.
+    form: Any = None
+
     def __init__(self, variable: Any, value: Stored, layout: Layout, site: str | None) -> None:
         _jax.check_assumptions()
         super().__init__(value, value.aval, layout)
@@ -192,6 +195,11 @@ class Cell(Binding):
         self.followers: tuple[weakref.ref[Any], ...] = ()
         self.fast_aval: _jax.Aval | None = None
         self.adopt_type(value)
+
+    @property
+    def parts(self) -> tuple[Cell, ...]:
+        """The cells with the variable's arrays. A plain variable has just this one."""
+        return (self,)
 
     def home_trace(self) -> _jax.Trace:
         """The trace under which the variable's own value may be used."""

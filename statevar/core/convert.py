@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from typing import Any
 
@@ -13,9 +12,9 @@ import numpy as np
 from jax.sharding import Sharding
 
 from statevar import _jax
-from statevar.core.arraylike import ArrayLike
 from statevar.core.cell import Cell, Holder
 from statevar.core.dtypes import is_key
+from statevar.core.quantities import unit_name
 from statevar.core.user_code import warn
 from statevar.errors import DTypeError, ShapeError, StateError
 
@@ -125,24 +124,13 @@ def _refuse_lost_meaning(value: object, subject: object) -> None:
             f"The value for {subject} has masked entries, and a variable has no mask. "
             "Use .filled(number), and keep the mask in a variable of its own."
         )
-    unit = _unit_of(value)
+    unit = unit_name(value)
     if unit:
         raise DTypeError(
             f"The value for {subject} has the unit {unit}, which would be dropped. "
-            "Convert it to the unit that your model uses, and give the bare numbers."
+            "Give the bare numbers, in the unit that your model uses. To keep units, make the "
+            "variable from a quantity of brainunit or unxt."
         )
-
-
-def _unit_of(value: object) -> str:
-    """Astropy, Pint, unyt, brainunit and unxt all have one of these names for it."""
-    if isinstance(value, ArrayLike) or not hasattr(value, "__array__"):
-        return ""
-    for name in ("unit", "units"):
-        # A table's `__getattr__` would give a column of that name.
-        if inspect.getattr_static(value, name, None) is not None:
-            unit = getattr(value, name)
-            return "" if unit is None or str(unit) in ("1", "dimensionless") else str(unit)
-    return ""
 
 
 def _check_mixed_kinds(arrays: list[Any], subject: object) -> None:

@@ -29,7 +29,7 @@ def is_bound_method(value: object) -> bool:
     return isinstance(value, types.MethodType) or (is_partial and hasattr(value, "__self__"))
 
 
-def _parts(value: Any) -> Iterable[object] | None:
+def usual_parts(value: Any) -> Iterable[object] | None:
     if isinstance(value, Watched):  # a `VarList` is passed by reference, whatever it holds
         return None
     if isinstance(value, dict):
@@ -44,7 +44,7 @@ def _parts(value: Any) -> Iterable[object] | None:
 def settings_key(
     value: object,
     key_of_object: Callable[[Any], object],
-    parts_of: Callable[[Any], Iterable[object] | None] = _parts,
+    parts_of: Callable[[Any], Iterable[object] | None] = usual_parts,
 ) -> Hashable:
     """Equal for values that are the same setting. It is flat, however deeply they are nested."""
     if type(value) in _BY_VALUE:
@@ -96,8 +96,8 @@ def equality_key(value: object) -> Hashable:
 
     def parts_of(item: Any) -> Iterable[object] | None:
         if isinstance(item, dict) and not isinstance(item, Watched):
-            return _parts({key: item[key] for key in sorted(item, key=repr)})
-        return None if is_bound_method(item) else _parts(item)
+            return usual_parts({key: item[key] for key in sorted(item, key=repr)})
+        return None if is_bound_method(item) else usual_parts(item)
 
     return settings_key(value, _ByEquality, parts_of)
 

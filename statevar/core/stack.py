@@ -20,6 +20,7 @@ from statevar.core.frames import (
     open_frames,
     resolve,
 )
+from statevar.core.stored import as_stored
 from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.core.view import root_of
@@ -111,10 +112,13 @@ class VariableStack(dict[Any, Variable]):
         # A stack that was rebuilt as a pytree has lost the flag, but its keys still tell.
         return self._closed_to_others or next((key != id(v) for key, v in self.items()), False)
 
+    def _cells(self) -> list[Cell]:
+        return [part for variable in self.values() for part in variable._cell.parts]
+
     def __enter__(self) -> Self:
         frame = _StackFrame(self)
-        for variable in self.values():
-            frame.join(variable._cell)
+        for cell in self._cells():
+            frame.join(cell)
         frame.__enter__()
         return self
 
@@ -130,21 +134,21 @@ class VariableStack(dict[Any, Variable]):
     def add(self, variable: Variable) -> None:
         """Make `variable` a member, and record its current value."""
         variable = _root(variable)
-        cell = variable._cell
         if not (self._has_own_keys and any(member is variable for member in self.values())):
             self[id(variable)] = variable
-        for frame in reversed(list(open_frames())):
-            if isinstance(frame, _StackFrame) and frame.stack is self:
-                frame.join(cell)
-        self._recorded[cell] = _current(cell)
+        for cell in variable._cell.parts:
+            for frame in reversed(list(open_frames())):
+                if isinstance(frame, _StackFrame) and frame.stack is self:
+                    frame.join(cell)
+            self._recorded[cell] = _current(cell)
 
     def collect_values(self) -> None:
         """Record the current value of every member again."""
-        self._recorded.update({v._cell: _current(v._cell) for v in self.values()})
+        self._recorded.update({cell: _current(cell) for cell in self._cells()})
 
     def assign_org_values(self) -> None:
         """Give every member its recorded value."""
-        cells = [variable._cell for variable in self.values()]
+        cells = self._cells()
         for cell in cells:
             if cell not in self._recorded:
                 raise StateError(f"No value is recorded for {cell}. Call collect_values() first.")
@@ -152,7 +156,7 @@ class VariableStack(dict[Any, Variable]):
 
     def assign(self, data: Mapping[Any, Any] | Iterable[Any], check: bool = True) -> None:
         """Assign every member or none, from a dict with the same keys or a sequence in order."""
-        values = list(map(_as_stored, self.values(), ordered_values(self, data)))
+        values = list(map(as_stored, self.values(), ordered_values(self, data)))
         cells = [variable._cell for variable in self.values()]
         subjects = [_Member(key, variable) for key, variable in self.items()]
         access.write_all(cells, values, check=check, subjects=subjects)
@@ -179,7 +183,7 @@ class VariableStack(dict[Any, Variable]):
         subset = VariableStack({key: v for key, v in list(self.items()) if cond(v)})
         subset._closed_to_others = self._has_own_keys
         subset._sources = dict(self._sources)
-        cells = (variable._cell for variable in subset.values())
+        cells = subset._cells()
         subset._recorded = {cell: self._recorded[cell] for cell in cells if cell in self._recorded}
         return subset
 
@@ -202,7 +206,8 @@ class VariableStack(dict[Any, Variable]):
         if absent and error_when_absent:
             raise KeyError(f"The stack has no member with the key or id {absent[0]!r}.")
         for key in {known[given] for given in ids if given in known}:
-            self._recorded.pop(self.pop(key)._cell, None)
+            for cell in self.pop(key)._cell.parts:
+                self._recorded.pop(cell, None)
 
     instance_of = subset_by_instance
     not_instance_of = subset_by_not_instance
@@ -270,11 +275,6 @@ def ordered_values(members: Mapping[Any, Any], data: Any) -> list[Any]:
     if len(values) != len(members):
         raise MismatchError(f"Expected {len(members)} values, but got {len(values)}.")
     return values
-
-
-def _as_stored(member: Variable, value: Any) -> Any:
-    """A subclass may compute `.value` from what it stores, and a stack deals in what is stored."""
-    return access.read(value._cell) if type(value) is type(member) else value
 
 
 def _root(variable: object) -> Variable:

@@ -77,3 +77,22 @@ def assigns_to_a_name(frame: types.FrameType) -> bool:
     later = (step for step in dis.get_instructions(frame.f_code) if step.offset > frame.f_lasti)
     following = next((step.opname for step in later if step.opname != "EXTENDED_ARG"), "")
     return following.startswith("STORE_")  # the others first swap the result below its owner
+
+
+#: Methods that change a dict.
+_CHANGING = frozenset({"clear", "pop", "popitem", "setdefault", "update"})
+
+
+@functools.lru_cache(maxsize=1024)
+def changes_what_it_gets(code: types.CodeType, offset: int) -> bool:
+    """Whether the attribute that is read here starts a target, as `a.b` does in `a.b[k] += 1`."""
+    steps = list(dis.get_instructions(code))
+    here: Any = next(step.positions for step in reversed(steps) if step.offset <= offset)
+    for step in steps if here.col_offset is not None else ():
+        span: Any = step.positions
+        is_store = step.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR")
+        is_method = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _CHANGING
+        starts_here = (span.lineno, span.col_offset) == (here.lineno, here.col_offset)
+        if (is_store or is_method) and starts_here and span != here:
+            return True
+    return False

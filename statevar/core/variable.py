@@ -5,32 +5,48 @@ from __future__ import annotations
 import copy
 import importlib
 import math
-import operator
+import sys
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from statevar import _jax
 from statevar._jax import EAGER, current_trace
 from statevar.core import access
-from statevar.core.arraylike import ArrayLike
-from statevar.core.attributes import StaticAttributes, attributes, class_attribute, set_attributes
-from statevar.core.cell import BATCH_AXIS, Cell, Holder, Layout
-from statevar.core.convert import Placeholder, to_array, type_name
+from statevar.core.arraylike import ArrayLike, unwrap
+from statevar.core.attributes import StaticAttributes, attributes, set_attributes
+from statevar.core.cell import Cell, Holder, Layout
+from statevar.core.composite import (
+    Composite,
+    first_arrays,
+    is_structured_cell,
+    with_structured_item,
+)
+from statevar.core.constraints import check_transform
+from statevar.core.construction import (
+    check_prior,
+    construction_site,
+    first_array,
+    layout_for,
+    normalized_axis,
+    zeros_if_shape,
+)
+from statevar.core.convert import Placeholder
 from statevar.core.dtypes import DTYPES, KEY_IMPLS, on_device, plain_numbers
-from statevar.core.frames import Frame, current_frame, innermost, note_in_place, open_frames, peek
+from statevar.core.forms import Form
+from statevar.core.frames import current_frame, innermost, note_in_place, open_frames, peek
 from statevar.core.indexing import evaluated, with_item
-from statevar.core.user_code import assigns_to_a_name, user_frame, warn
+from statevar.core.special_attributes import RawAttribute, TrainableAttribute, TransformAttribute
+from statevar.core.user_code import assigns_to_a_name
+from statevar.core.variable_repr import variable_repr
 from statevar.core.watch import changed_in_trace
-from statevar.errors import ShapeError, StateError
+from statevar.errors import DTypeError
 from statevar.pickles import public, reduction
 
 _open_frame = innermost.get
-_VALUE_KEY = jax.tree_util.GetAttrKey("value")
 
 
 @public
@@ -39,12 +55,16 @@ class Variable(ArrayLike):
 
     Args:
         value_or_size: An int, or a tuple or list of ints, is a shape, filled with zeros.
-            Anything else is the value. A `jax.ShapeDtypeStruct` gives an abstract variable.
+            Anything else is the value. A `jax.ShapeDtypeStruct` gives an abstract variable. A dict,
+            a quantity, a sparse matrix or any other pytree but a list or tuple keeps its structure.
         dtype: The dtype to convert the first value to. Later values must match it.
         batch_axis: The one axis whose length an assignment may change.
         axis_names: A name or None for each axis. The batch axis may be left out.
         ready_to_trace: Whether the variable joins a `VariableStack` when it is touched.
             None means yes, unless a stack is open now.
+        transform: Keeps the value in a range: `positive`, `interval`, or a bijector of Distrax or
+            NumPyro. What is stored, differentiated and saved is then the unconstrained `raw`.
+        prior: Anything with a method `log_prob`, for `log_prior`.
 
     Examples:
         >>> total = sv.Variable((2,))
@@ -54,10 +74,20 @@ class Variable(ArrayLike):
         Variable(float32[2], [5. 2.])
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_cell", "_ready")
+    __slots__ = ("__dict__", "__weakref__", "_attribute_watcher", "_cell", "_raw_view", "_ready")
 
     _ready_by_default: ClassVar[bool | None] = None
     _is_stream: ClassVar[bool] = False
+    _attribute_watcher: Any
+    _raw_view: Variable
+    _cell: Cell
+
+    prior: Any = None
+    """What `log_prior` evaluates at the value. It may be assigned."""
+    transform = TransformAttribute()
+    """The transform that the variable was made with, or None."""
+    raw = RawAttribute()
+    """The unconstrained variable. With no transform, that is the variable itself."""
 
     def __init__(
         self,
@@ -67,59 +97,54 @@ class Variable(ArrayLike):
         *,
         axis_names: Sequence[str | None] | None = None,
         ready_to_trace: bool | None = None,
+        transform: Any = None,
+        prior: Any = None,
     ) -> None:
-        site = _construction_site(self)
-        value = self._first_value(value_or_size, dtype, f"the new {type(self).__name__}")
-        ndim = len(value.aval.shape)
-        batch_axis = normalized_axis(batch_axis, ndim)
+        site, name = construction_site(self), type(self).__name__
+        value = zeros_if_shape(unwrap(value_or_size), dtype, name, isinstance(self, Parameter))
+        if transform is not None:
+            check_transform(transform)
+        form = Form.of(value, transform)
+        if form is None:
+            arrays = [first_array(value, dtype, f"the new {name}")]
+        else:
+            arrays = first_arrays(form, value, dtype, f"the new {name}")
         if isinstance(value_or_size, Variable):
-            inherited = value_or_size.batch_axis
-            if batch_axis is None:
-                batch_axis = inherited
-            elif inherited not in (None, batch_axis):
-                raise ValueError(
-                    f"batch_axis={batch_axis} conflicts with the batch axis of the variable given "
-                    f"({inherited}). Leave it out, or pass the variable's .value."
-                )
-        layout = Layout(batch_axis, completed_names(axis_names, ndim, batch_axis))
+            batch_axis = _inherited_axis(value_or_size, batch_axis)
+        layouts = [layout_for(array, batch_axis, axis_names) for array in arrays]
         ready = self._ready_by_default if ready_to_trace is None else ready_to_trace
-        self._start(value, layout, ready, site)
+        self._start(form, arrays, layouts, ready, site)
+        if prior is not None:
+            check_prior(prior, f"the new {name}")
+            self.prior = prior
 
-    def _first_value(self, given: Any, dtype: Any, subject: str) -> Any:
-        if isinstance(given, jax.ShapeDtypeStruct):
-            return Placeholder(given if dtype is None else given.update(dtype=dtype))
-        if _is_symbolic_shape(given):
-            return jnp.zeros(given, dtype)
-        if not _is_shape(given):
-            return to_array(given, subject, dtype)
-        shape = (given,) if isinstance(given, int) else tuple(map(int, given))
-        as_value = f"np.array({given!r})"
-        if any(length < 0 for length in shape):
-            raise ShapeError(f"Ints are a shape, and {shape} is none. For a value, use {as_value}.")
-        lone_int = isinstance(given, int) and (given == 0 or isinstance(self, Parameter))
-        if lone_int or isinstance(given, list):
-            as_value += f" or {float(given)}" if isinstance(given, int) else ""
-            warn(
-                f"{type(self).__name__}({given!r}) makes zeros of shape {shape}. "
-                f"Pass {as_value} for that value, or the tuple {shape} for that shape."
-            )
-        return jnp.zeros(shape, dtype)
-
-    def _start(self, value: Any, layout: Layout, ready: bool | None, site: str | None) -> None:
-        self._cell = Cell(self, value, layout, site)
+    def _start(
+        self,
+        form: Form | None,
+        arrays: Sequence[Any],
+        layouts: Sequence[Layout],
+        ready: bool | None,
+        site: str | None,
+    ) -> None:
+        if form is None:
+            self._cell = Cell(self, arrays[0], layouts[0], site)
+        else:
+            self._cell = Composite(self, form, arrays, layouts, site)
         self._cell.is_stream = self._is_stream
         self.ready_to_trace = ready
 
     @classmethod
-    def _from_parts(
-        cls, leaf: Any, layout: Layout, ready: bool | None, site: str | None = None
+    def _from_arrays(
+        cls,
+        form: Form | None,
+        leaves: Iterable[Any],
+        layouts: Sequence[Layout],
+        ready: bool | None,
+        site: str | None = None,
     ) -> Self:
-        """A variable around any leaf, made without running a subclass's constructor."""
+        """A variable around any leaves, made without running a subclass's constructor."""
         variable = object.__new__(cls)
-        is_array = isinstance(leaf, jax.Array) and not leaf.aval.weak_type
-        if not is_array and not isinstance(leaf, Placeholder):
-            leaf = Placeholder(leaf)
-        variable._start(leaf, layout, ready, site)
+        variable._start(form, list(map(_as_held, leaves)), layouts, ready, site)
         return variable
 
     @property
@@ -131,6 +156,9 @@ class Variable(ArrayLike):
         is_plain = cell.home is None and not isinstance(value, Holder)
         if is_plain and _open_frame() is None and current_trace() is EAGER:
             return value
+        if isinstance(cell, Composite):
+            cell.refuse_lost_change(sys._getframe(1))
+            return cell.read()
         return access.read(cell)
 
     @value.setter
@@ -144,6 +172,8 @@ class Variable(ArrayLike):
             and value.aval is cell.fast_aval
         ):
             cell.value = value
+        elif isinstance(cell, Composite):
+            cell.write(value)
         else:
             access.write(cell, value)
 
@@ -152,20 +182,37 @@ class Variable(ArrayLike):
         self.value = value
 
     def __getitem__(self, index: Any) -> jax.Array:
-        return self.value[evaluated(index)]
+        value = self.value
+        return value[index if isinstance(value, Mapping) else evaluated(index)]
 
     def __setitem__(self, index: Any, item: Any) -> None:
-        self.value = with_item(self.value, index, item, self._cell)
+        if is_structured_cell(self._cell):
+            self.value = with_structured_item(self._cell, self.value, index, item)
+        else:
+            self.value = with_item(self.value, index, item, self._cell)
+
+    def __jax_array__(self) -> jax.Array:
+        if is_structured_cell(self._cell):
+            raise DTypeError(
+                f"Cannot use {self._cell} as a bare array, which would drop its unit or structure. "
+                "Write its .value."
+            )
+        return self.value
+
+    @property
+    def _type(self) -> Any:
+        cell = self._cell
+        return cell.array_type() if isinstance(cell, Composite) else access.typed(cell).aval
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the value. Asking for it, or for the dtype, is no read."""
-        return access.typed(self._cell).aval.shape
+        return self._type.shape
 
     @property
     def dtype(self) -> Any:
         """The dtype of the value, which no assignment changes."""
-        return access.typed(self._cell).aval.dtype
+        return self._type.dtype
 
     @property
     def ndim(self) -> int:
@@ -174,7 +221,9 @@ class Variable(ArrayLike):
 
     @property
     def size(self) -> int:
-        """The number of elements."""
+        """The number of elements. For a value with no shape, those of all its arrays."""
+        if isinstance(self._cell, Composite) and self._cell.value_type() is None:
+            return sum(access.typed(part).aval.size for part in self._cell.parts)
         return math.prod(self.shape)
 
     @property
@@ -184,20 +233,27 @@ class Variable(ArrayLike):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of all elements."""
+        """The bytes that are stored."""
+        if self._cell.form is not None and self._cell.variable() is self:
+            avals = [access.typed(part).aval for part in self._cell.parts]
+            return sum(aval.size * aval.dtype.itemsize for aval in avals)
         return self.size * self.itemsize
 
     @property
     def sharding(self) -> jax.sharding.Sharding | None:
         """How the value lies on devices. An abstract variable that was never placed has None."""
-        known = self._layout.sharding
-        if known is not None or isinstance(self._cell.value, Placeholder):
+        known, first = self._layout.sharding, self._cell.parts[0]
+        if known is not None or isinstance(first.value, Placeholder):
             return known
-        return self.value.sharding
+        return access.read(first).sharding
 
     @property
     def _layout(self) -> Layout:
-        return peek(self._cell, current_frame()).layout
+        return peek(self._cell.parts[0], current_frame()).layout
+
+    @property
+    def _layouts(self) -> list[Layout]:
+        return [peek(part, current_frame()).layout for part in self._cell.parts]
 
     @property
     def batch_axis(self) -> int | None:
@@ -236,14 +292,15 @@ class Variable(ArrayLike):
 
     @axis_names.setter
     def axis_names(self, names: Sequence[str | None] | None) -> None:
-        cell = self._cell
-        if current_trace() is not cell.home_trace():
-            raise changed_in_trace(f"the axis_names of {cell}")
-        names = completed_names(names, self.ndim, self.batch_axis)
-        in_frames = [frame.bindings[cell] for frame in open_frames() if cell in frame.bindings]
-        for binding in (cell, *in_frames):
-            binding.layout = binding.layout._replace(axis_names=names)
-        cell.relayout(cell.layout)
+        if current_trace() is not self._cell.home_trace():
+            raise changed_in_trace(f"the axis_names of {self._cell}")
+        parts = self._cell.parts
+        layouts = [layout_for(access.typed(part), self.batch_axis, names) for part in parts]
+        for part, layout in zip(parts, layouts, strict=True):
+            in_frames = [frame.bindings[part] for frame in open_frames() if part in frame.bindings]
+            for binding in (part, *in_frames):
+                binding.layout = binding.layout._replace(axis_names=layout.axis_names)
+            part.relayout(part.layout)
 
     @property
     def ready_to_trace(self) -> bool:
@@ -254,12 +311,16 @@ class Variable(ArrayLike):
     def ready_to_trace(self, ready: bool | None) -> None:
         self._ready = ready
         in_stack = ready is None and any(frame.is_stack for frame in open_frames())
-        self._cell.tracked = not in_stack if ready is None else bool(ready)
+        for cell in (self._cell, *self._cell.parts):
+            cell.tracked = not in_stack if ready is None else bool(ready)
 
     def _bare_copy(self, memo: dict[int, Any] | None) -> Self:
         """A copy without the user's attributes, which `clone` shares and `deepcopy` copies."""
-        value = access.read_raw(self._cell)
-        return self._from_parts(value, self._layout, self._ready, self._cell.site)
+        cell, form = self._cell, self._cell.form
+        if form is not None and memo is not None:
+            form = Form(form.structure, copy.deepcopy(form.transform, memo))
+        arrays = map(access.read_raw, cell.parts)
+        return self._from_arrays(form, arrays, self._layouts, self._ready, cell.site)
 
     def clone(self) -> Self:
         """An independent variable of the same class, value and metadata."""
@@ -276,53 +337,52 @@ class Variable(ArrayLike):
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        (leaf,), (batch_axis, axis_names, ready, own) = self._flatten()
+        leaves, (form, layouts, ready, own) = self._flatten()
+        if form is not None:
+            pairs = zip(leaves, layouts, strict=True)
+            parts = [Variable._from_arrays(None, [leaf], [axes], None) for leaf, axes in pairs]
+            made_of = type(self), form.skeleton(), form.transform, parts, ready
+            return *reduction("composite variable", *made_of), own.values
+        (leaf,), ((batch_axis, axis_names, _),) = leaves, layouts
         dtype = str(leaf.dtype) if isinstance(leaf, jax.Array) and not _jax.is_weak(leaf) else None
         if dtype in DTYPES or dtype in KEY_IMPLS:
             # JAX's own pickle of an array names its private modules, which move between releases.
             leaf = np.asarray(plain_numbers(leaf))
         else:
             dtype = None
-        parts = type(self), leaf, dtype, batch_axis, axis_names, ready
-        return *reduction("variable", *parts), own.values
+        described = type(self), leaf, dtype, batch_axis, axis_names, ready
+        return *reduction("variable", *described), own.values
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         set_attributes(self, state)
 
     def __repr__(self) -> str:
-        binding = peek(self._cell, current_frame())
-        parts = [] if binding.aval is None else [type_name(binding.aval)]
-        if isinstance(binding.value, Placeholder):
-            parts.append("abstract" if parts else repr(binding.value.leaf))
-        elif binding.aval.size <= 8 and not isinstance(binding.value, _jax.Tracer):
-            value = binding.shared()
-            if value.is_fully_addressable and not self._is_stream:
-                parts.append(" ".join(str(value).split()))
-        for name in ("batch_axis", "axis_names"):
-            if getattr(binding.layout, name) is not None:
-                parts.append(f"{name}={getattr(binding.layout, name)}")
-        return f"{type(self).__name__}({', '.join(parts)})"
+        return variable_repr(self)
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
         view = importlib.import_module("statevar.reports.render.treescope_view")  # a higher layer
         return view.render(self, path, subtree_renderer)
 
     def _flatten(self) -> tuple[Sequence[Any], Any]:
-        value = access.read_raw(self._cell)
-        if isinstance(value, Placeholder):
-            value = value.leaf if value.reason is None else value.array(self._cell)
-        batch_axis, axis_names, _ = self._layout
-        return (value,), (batch_axis, axis_names, self._ready, StaticAttributes(attributes(self)))
+        leaves = []
+        for part in self._cell.parts:
+            value = access.read_raw(part)
+            if isinstance(value, Placeholder):
+                value = value.leaf if value.reason is None else value.array(part)
+            leaves.append(value)
+        layouts = tuple(layout._replace(sharding=None) for layout in self._layouts)
+        return leaves, (self._cell.form, layouts, self._ready, StaticAttributes(attributes(self)))
 
     def _flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], Any]:
-        (value,), static = self._flatten()
-        return ((_VALUE_KEY, value),), static
+        leaves, static = self._flatten()
+        labels = [""] if self._cell.form is None else self._cell.form.labels
+        keys = [jax.tree_util.GetAttrKey(label or "value") for label in labels]
+        return list(zip(keys, leaves, strict=True)), static
 
     @classmethod
     def _unflatten(cls, static: Any, children: Iterable[Any]) -> Self:
-        batch_axis, axis_names, ready, own = static
-        (leaf,) = children
-        variable = cls._from_parts(leaf, Layout(batch_axis, axis_names), ready)
+        form, layouts, ready, own = static
+        variable = cls._from_arrays(form, children, layouts, ready)
         variable._cell.is_rebuilt = True
         set_attributes(variable, own.values)
         return variable
@@ -354,9 +414,13 @@ class TrainVar(Variable):
 
     _ready_by_default = True
 
+    trainable = TrainableAttribute()
+    """False while the variable is frozen. It may be assigned, as `freeze` and `unfreeze` do."""
+
     def _before_in_place(self, caller: types.FrameType) -> None:
         if _open_frame() is not None and assigns_to_a_name(caller):
-            note_in_place(self._cell, f"{caller.f_code.co_filename}:{caller.f_lineno}")
+            for part in self._cell.parts:
+                note_in_place(part, f"{caller.f_code.co_filename}:{caller.f_lineno}")
 
 
 @public
@@ -376,51 +440,26 @@ class Parameter(Variable):
     _ready_by_default = True
 
 
-def presents_another_value(variable: Variable) -> bool:
-    """Whether a user's subclass computes `.value` from what the variable stores."""
-    return class_attribute(type(variable), "value") is not Variable.value
+def _as_held(leaf: Any) -> Any:
+    is_array = isinstance(leaf, jax.Array) and not leaf.aval.weak_type
+    return leaf if is_array or isinstance(leaf, Placeholder) else Placeholder(leaf)
 
 
-def stored_form(variable: Variable, value: jax.Array) -> jax.Array:
-    """What the variable would store after `variable.value = value`. It does not change."""
-    cell = variable._cell
-    with Frame():
-        try:
-            variable.value = value
-        except AttributeError:
-            warn(
-                f"The file has the .value of {cell}, which its class computes from what it "
-                "stores. There is no setter to undo that, so the value is stored as it is."
-            )
-            return value
-        return access.read(cell)
-
-
-def assign_all(values: Mapping[Variable, Any]) -> None:
-    """`variable.value = value` for all of them or none. A subclass's own setter runs."""
-    if values:
-        with access.all_or_nothing():
-            for variable, value in values.items():
-                variable.value = value
-
-
-def is_abstract(variable: Variable) -> bool:
-    """Whether the variable has no value to read."""
-    value = peek(variable._cell, current_frame()).value
-    if not isinstance(value, Placeholder):
-        return False
-    try:
-        value.array(variable._cell)
-    except StateError:
-        return True
-    return False
+def _inherited_axis(source: Variable, given: int | None) -> int | None:
+    inherited = source.batch_axis
+    if given is not None and inherited not in (None, normalized_axis(given, source.ndim)):
+        raise ValueError(
+            f"batch_axis={given} conflicts with the batch axis of the variable given "
+            f"({inherited}). Leave it out, or pass the variable's .value."
+        )
+    return inherited if given is None else given
 
 
 def _unpickle(
     cls: type[Variable], leaf: Any, batch_axis: int | None, axis_names: Any, ready: bool | None
 ) -> Variable:
     """Version 1 pickles name this function, so it stays here as it is."""
-    return cls._from_parts(leaf, Layout(batch_axis, axis_names), ready)
+    return cls._from_arrays(None, [leaf], [Layout(batch_axis, axis_names)], ready)
 
 
 def _unpickle_data(cls: type[Variable], data: Any, dtype: str | None, *metadata: Any) -> Variable:
@@ -428,51 +467,9 @@ def _unpickle_data(cls: type[Variable], data: Any, dtype: str | None, *metadata:
     return _unpickle(cls, data if dtype is None else on_device(data, dtype), *metadata)
 
 
-def _construction_site(variable: Variable) -> str:
-    """The user's file and line, by which messages name a variable that has no path."""
-    frame, _ = user_frame()
-    # The constructors of a user's subclass say nothing about which variable this is.
-    is_subclass = type(variable).__module__ != "statevar"
-    while is_subclass and frame.f_back and frame.f_locals.get("self") is variable:
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-def _is_shape(given: object) -> bool:
-    if isinstance(given, tuple | list):
-        ints = int | np.integer if isinstance(given, tuple) else int
-        return all(isinstance(item, ints) and not isinstance(item, bool) for item in given)
-    return isinstance(given, int) and not isinstance(given, bool)
-
-
-def _is_symbolic_shape(given: object) -> bool:
-    """Under `jax.export`, a length may be a symbol."""
-    lengths = given if isinstance(given, tuple) else (given,)
-    others = tuple(length for length in lengths if not jax.export.is_symbolic_dim(length))
-    return len(others) < len(lengths) and _is_shape(others)
-
-
-def normalized_axis(axis: int | None, ndim: int) -> int | None:
-    if axis is None:
-        return None
-    if not -ndim <= operator.index(axis) < ndim:
-        raise ShapeError(f"batch_axis={axis} is out of range for a value with {ndim} axes.")
-    return operator.index(axis) % ndim
-
-
-def completed_names(
-    names: Sequence[str | None] | None, ndim: int, batch_axis: int | None
-) -> tuple[str | None, ...] | None:
-    if names is None:
-        return None
-    given = (names,) if isinstance(names, str) else tuple(names)
-    if not all(name is None or isinstance(name, str) for name in given):
-        raise TypeError(f"axis_names must be strings or None, but got {given}.")
-    if batch_axis is not None and len(given) == ndim - 1:
-        return (*given[:batch_axis], BATCH_AXIS, *given[batch_axis:])
-    if len(given) != ndim:
-        raise ShapeError(
-            f"axis_names={given} does not fit a value with {ndim} axes. "
-            "Give a name or None for each; only the batch axis may be left out."
-        )
-    return given
+def _unpickle_composite(
+    cls: type[Variable], skeleton: Any, transform: Any, parts: list[Variable], ready: bool | None
+) -> Variable:
+    arrays = [part._cell.value for part in parts]
+    form = Form.from_skeleton(skeleton, transform)
+    return cls._from_arrays(form, arrays, [part._layout for part in parts], ready)

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from statevar import _jax
+from statevar.core import access
 from statevar.core.attributes import StaticAttributes, attributes, set_attributes
-from statevar.core.cell import Layout
+from statevar.core.cell import Cell, Layout
+from statevar.core.composite import indexable_leaves, is_structured_cell
 from statevar.core.convert import checked, type_name
 from statevar.core.indexing import (
     Index,
@@ -103,14 +105,37 @@ class VariableView(Variable):
         """The current value of `origin[index]`. Assigning checks its shape and dtype."""
         whole, index = self._origin.value, self._current_index()
         indexed_shape(whole.shape, index, self._cell)
+        if is_structured_cell(self._cell):
+            leaves = indexable_leaves(self._cell, whole)
+            return self._cell.form.stored([leaf[index] for leaf in leaves])
         return whole[index]
 
     @value.setter
     def value(self, value: Any) -> None:
         whole, index = self._origin.value, self._current_index()
         shape = indexed_shape(whole.shape, index, self._cell)
-        part = checked(value, shape, whole.dtype, None, f"a view of {self._cell}")
-        self._origin.value = whole.at[index].set(part)
+
+        def with_part(array: jax.Array, part: Any) -> jax.Array:
+            part = checked(part, shape, array.dtype, None, f"a view of {self._cell}")
+            return array.at[index].set(part)
+
+        if is_structured_cell(self._cell):
+            form, leaves = self._cell.form, indexable_leaves(self._cell, whole)
+            parts = form.leaves(value, f"a view of {self._cell}")
+            self._origin.value = form.stored(list(map(with_part, leaves, parts)))
+        else:
+            self._origin.value = with_part(whole, value)
+
+    def _differentiated_cell(self) -> Cell:
+        """The cell whose array this is a part of, as a derivative needs it to be."""
+        if isinstance(self._origin, VariableView):
+            return self._origin._differentiated_cell()
+        if self._cell.form is not None:
+            raise StateError(
+                f"Cannot differentiate with respect to a view of {self._cell}, which is "
+                "constrained or structured. Use the whole variable, or a view of its .raw."
+            )
+        return self._cell
 
     def _spread(self, part: jax.Array) -> jax.Array:
         """Zeros in the shape of the outermost origin, with `part` added where this view lies."""
@@ -124,7 +149,7 @@ class VariableView(Variable):
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
-        return self.value.sharding
+        return jax.tree.leaves(self.value)[0].sharding
 
     @property
     def _layout(self) -> Layout:
@@ -182,6 +207,44 @@ class VariableView(Variable):
         view = cls._over(origin, index if is_tuple else index[0], made_for)
         set_attributes(view, own.values)
         return view
+
+
+class RawView(VariableView):
+    """`variable.raw`: all that a constrained variable stores, without its transform."""
+
+    __slots__ = ()
+
+    def __init__(self, variable: Variable, index: Any) -> None:
+        self._attach(variable, index, (0, None))
+
+    @property
+    def value(self) -> jax.Array:
+        return access.read(self._cell)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        access.write(self._cell, value)
+
+    def _differentiated_cell(self) -> Cell:
+        is_one_array = not is_structured_cell(self._cell)
+        return self._cell.parts[0] if is_one_array else super()._differentiated_cell()
+
+    def _spread(self, part: jax.Array) -> jax.Array:
+        return part
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._cell.array_type(is_raw=True).shape  # type: ignore[attr-defined]
+
+    @property
+    def _layout(self) -> Layout:
+        return self._origin._layout
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._origin, "raw")
+
+    def __repr__(self) -> str:
+        return f"{self._origin!r}.raw"
 
 
 def root_of(variable: Variable) -> Variable:

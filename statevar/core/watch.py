@@ -54,6 +54,7 @@ class WatchState:
         frozen: What plain JAX has traced, and so holds in a cache that we cannot reach.
         members_changed: When a variable, module or container was last put on it or taken off.
         logs: The latest search of its containers, which knows the long ones that hold no member.
+        original: For a copy that a transformed function made, the module with its attributes.
         variable_places: By attribute, where its plain containers were last seen to hold variables.
     """
 
@@ -63,6 +64,7 @@ class WatchState:
         "home",
         "logs",
         "members_changed",
+        "original",
         "owners",
         "variable_places",
         "watched",
@@ -75,6 +77,7 @@ class WatchState:
         self.watched: set[str] = set()
         self.frozen: dict[str, weakref.ref[OpenToJax]] = {}
         self.logs: Any = None
+        self.original: weakref.ref[Watched] | None = None
         self.variable_places: dict[str, list[tuple[Any, ...]]] = {}
 
 
@@ -85,6 +88,8 @@ class Watched:
 
     #: Attributes that refer to variables which are not this object's own, so have no path here.
     _unwalked: ClassVar[frozenset[str]] = frozenset()
+    #: Attributes that can change with no announcement, so that each warm call must look at them.
+    _unannounced: ClassVar[frozenset[str]] = frozenset()
 
     if TYPE_CHECKING:  # each subclass has the slot, since `list` and `dict` allow none in a base
 
@@ -97,6 +102,9 @@ def note_read(owner: Watched, what: str, reading: Reading = Reading.WHOLE) -> No
     frame = current_frame()
     if frame is None:
         return
+    original = owner._watch_state.original
+    if original is not None and (source := original()) is not None:
+        note_read(source, what, reading)
     if under_plain_jax():
         _jax.spoil_caches()
     while True:

@@ -12,8 +12,7 @@ import numpy as np
 from statevar import _jax
 from statevar.core.convert import is_numeric
 from statevar.core.settings_key import identity_key
-from statevar.graph.structure import TreeDef, flatten
-from statevar.graph.trees import PyTree
+from statevar.core.structure import PyTree, TreeDef, flatten
 from statevar.graph.walk import STATEFUL, is_stateful
 
 T = TypeVar("T", int, str)

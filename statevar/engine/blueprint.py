@@ -23,16 +23,18 @@ import numpy as np
 from statevar import _jax
 from statevar.core import access
 from statevar.core.attributes import attributes, set_attributes
-from statevar.core.cell import Layout
+from statevar.core.cell import Cell
 from statevar.core.convert import Placeholder, is_numeric
+from statevar.core.forms import Form
 from statevar.core.settings_key import is_bound_method
 from statevar.core.stack import VariableStack
+from statevar.core.stored import transform_of
+from statevar.core.structure import PyTree, Structure, flatten
 from statevar.core.variable import Variable
-from statevar.core.view import VariableView
+from statevar.core.view import VariableView, root_of
+from statevar.core.watch import note_read
 from statevar.graph.callables import Function, HasRecipe, closure_of, held_by
 from statevar.graph.module import Module, fill_module
-from statevar.graph.structure import Structure, flatten
-from statevar.graph.trees import PyTree
 from statevar.graph.walk import birth, contents, is_stateful, walk
 
 #: The position of a step's result in the list of all that has been made so far.
@@ -42,7 +44,7 @@ _ARRAYS, _AXES = 0, 1
 
 #: Yields each object that it needs, is sent that object's place, and returns its own. Generators
 #: stand in for recursion, which 500 layers that link to each other would exhaust.
-_Planning: TypeAlias = Generator[Any, Place, Place]
+Planning: TypeAlias = Generator[Any, Place, Place]
 
 
 class _Step(NamedTuple):
@@ -80,10 +82,16 @@ class Blueprint:
         """`axes` says where each array has gained a stacking axis."""
         if not self.steps:
             return self.unflatten(arrays)
-        made: list[object] = [arrays, axes]
-        for make, arguments in self.steps:
-            made.append(make(*[made[place] for place in arguments]))
+        made = run_steps(self.steps, arrays, axes)
         return self.unflatten([made[place] for place in self.leaves])
+
+
+def run_steps(steps: Iterable[_Step], arrays: object, axes: object) -> list[object]:
+    """What is at each place."""
+    made = [arrays, axes]
+    for make, arguments in steps:
+        made.append(make(*[made[place] for place in arguments]))
+    return made
 
 
 class TakenApart(NamedTuple):
@@ -98,7 +106,7 @@ def take_apart(result: PyTree, since: int) -> TakenApart:
     leaves, structure = flatten(result)
     if all(map(is_numeric, leaves)):
         return TakenApart(leaves, Blueprint(structure, list(range(len(leaves)))), [])
-    planner = _Planner(since)
+    planner = Planner(since)
     blueprint = Blueprint(structure, [], planner.loose, planner.steps)
     for number, leaf in enumerate(leaves):
         if not is_stateful(leaf) and not is_numeric(leaf):
@@ -112,7 +120,7 @@ def take_apart(result: PyTree, since: int) -> TakenApart:
     return TakenApart(planner.arrays, blueprint, planner.outer)
 
 
-class _Planner:
+class Planner:
     """Writes the steps. They are cached, so must hold no tracer and no object that is planned."""
 
     def __init__(self, since: int) -> None:
@@ -123,8 +131,8 @@ class _Planner:
         self.loose: dict[int, str] = {}
         #: By id, each object whose identity matters, which keeps the id taken, and its place.
         self._planned: dict[int, tuple[object, Place]] = {}
-        #: By the id of a variable, the number of its array.
-        self._array_of: dict[int, int] = {}
+        #: By the id of a variable, the numbers of its arrays.
+        self._arrays_of: dict[int, list[int]] = collections.defaultdict(list)
         #: The attribute that is being planned, for messages.
         self._attribute = ""
 
@@ -150,8 +158,8 @@ class _Planner:
     def follow_paths(self, roots: list[object]) -> None:
         """A variable counts as loose until a path from one of these is found to it."""
         for node, _, _ in walk(roots, enters=lambda node: not self._is_outer(node)):
-            if id(node) in self._array_of:
-                self.loose.pop(self._array_of[id(node)], None)
+            for number in self._arrays_of.get(id(node), ()):
+                self.loose.pop(number, None)
 
     def _step(self, make: Function, *arguments: Place) -> Place:
         self.steps.append(_Step(make, arguments))
@@ -162,7 +170,7 @@ class _Planner:
         has_birth = is_stateful(obj) and not isinstance(obj, VariableView)
         return has_birth and birth(obj).born < self._since
 
-    def _any(self, obj: Any) -> _Planning:
+    def _any(self, obj: Any) -> Planning:
         if isinstance(obj, _jax.Tracer):
             self.loose[len(self.arrays)] = (
                 f"its attribute {self._attribute} is a plain array that may differ by lane or "
@@ -184,7 +192,7 @@ class _Planner:
             return (yield from self._function(obj))
         return (yield from self._other(obj))
 
-    def _call(self, make: Function, *arguments: object) -> _Planning:
+    def _call(self, make: Function, *arguments: object) -> Planning:
         """Plan `make(*arguments)`, with what will stand for each argument."""
         places = []
         for argument in arguments:
@@ -200,7 +208,7 @@ class _Planner:
             if isinstance(obj, _jax.Tracer):
                 return True
             if is_stateful(obj):
-                if birth(obj).born > self._since:
+                if not self._is_outer(root_of(obj) if isinstance(obj, Variable) else obj):
                     return True
             elif id(obj) not in seen:
                 seen[id(obj)] = obj
@@ -208,7 +216,7 @@ class _Planner:
                 pending += [item for _, item in contents(obj)] if is_plain else held_by(obj)
         return False
 
-    def _function(self, function: types.FunctionType) -> _Planning:
+    def _function(self, function: types.FunctionType) -> Planning:
         """A closure over the module that is being returned must follow its copy."""
         place = self._step(
             functools.partial(_blank_function, function.__code__, function.__globals__)
@@ -218,7 +226,7 @@ class _Planner:
         yield from self._call(_fill_function, function, *parts)
         return place
 
-    def _mutable(self, obj: Any) -> _Planning:
+    def _mutable(self, obj: Any) -> Planning:
         """An object that is made blank and then filled, so that sharing and cycles survive."""
         cls: Any = type(obj)
         if isinstance(obj, VariableView):
@@ -226,7 +234,7 @@ class _Planner:
             if id(obj) in self._planned:  # its origin holds it
                 return self._planned[id(obj)][1]
         elif isinstance(obj, Variable):
-            place = self._blank_variable(obj)
+            place = yield from self._blank_variable(obj)
         else:
             place = self._step(lambda: cls.__new__(cls))
         self._planned[id(obj)] = obj, place
@@ -235,6 +243,8 @@ class _Planner:
         elif isinstance(obj, list):
             yield from self._call(list.extend, obj, tuple(obj))
 
+        if isinstance(obj, Module):
+            self._note_module(obj, place)
         own, enclosing, places = attributes(obj), self._attribute, []
         for name, value in own.items():
             self._attribute = f"{cls.__name__}.{name}"
@@ -244,27 +254,45 @@ class _Planner:
             self._step(functools.partial(_fill_attributes, tuple(own)), place, *places)
         return place
 
-    def _blank_variable(self, variable: Variable) -> Place:
+    def _note_module(self, module: Module, place: Place) -> None:
+        """If it is a copy by `map_values`, the result depends on all that the original holds."""
+        note_read(module, "__dict__")
+
+    def _blank_variable(self, variable: Variable) -> Planning:
         cls, cell = type(variable), variable._cell
-        layout, ready, site = variable._layout, variable._ready, cell.site
-        value = access.read_raw(cell)
+        layouts, ready, site = variable._layouts, variable._ready, cell.site
+        #: For each part, the number of its array, or the placeholder that it has for one.
+        sources = [self._part(variable, part) for part in cell.parts]
+        structure = cell.form and cell.form.structure
+        transform_place = yield transform_of(variable)
+
+        def make(arrays: Sequence[Any], axes: Sequence[int | None] | None, transform: Any) -> Any:
+            values, shifted = [], []
+            for source, layout in zip(sources, layouts, strict=True):
+                is_array = isinstance(source, int)
+                values.append(arrays[source] if is_array else source)
+                axis = axes[source] if axes and is_array else None
+                shifted.append(layout if axis is None else layout.with_axis(axis % values[-1].ndim))
+            form = None if structure is None and transform is None else Form(structure, transform)
+            return cls._from_arrays(form, values, shifted, ready, site)
+
+        return self._step(make, _ARRAYS, _AXES, transform_place)
+
+    def _part(self, variable: Variable, part: Cell) -> Any:
+        value = access.read_raw(part)
         if isinstance(value, Placeholder) and not is_numeric(value.leaf):
-            return self._step(lambda: cls._from_parts(value, layout, ready, site))
-        number = self._array_of[id(variable)] = len(self.arrays)
-        self.arrays.append(access.read(cell))
+            return value
+        number = len(self.arrays)
+        self._arrays_of[id(variable)].append(number)
+        self.arrays.append(access.read(part))
         self.loose[number] = (
-            f"no path leads to a {cls.__name__} in {self._attribute}, so it could not be mapped "
-            "later. Hold it, or its module, in an attribute, list or dict, or return it too."
+            f"no path leads to a {type(variable).__name__} in {self._attribute}, so it could not "
+            "be mapped later. Hold it, or its module, in an attribute, list or dict, or return it "
+            "too."
         )
+        return number
 
-        def make(arrays: Sequence[jax.Array], axes: Sequence[int | None] | None) -> Variable:
-            array, axis = arrays[number], axes[number] if axes else None
-            shifted: Layout = layout if axis is None else layout.with_axis(axis % array.ndim)
-            return cls._from_parts(array, shifted, ready, site)
-
-        return self._step(make, _ARRAYS, _AXES)
-
-    def _other(self, obj: Any) -> _Planning:
+    def _other(self, obj: Any) -> Planning:
         if type(obj) is tuple:
             return (yield from self._call(lambda *items: items, *obj))
         if is_bound_method(obj):

@@ -12,13 +12,14 @@ from statevar import _jax
 from statevar.core import access
 from statevar.core.cell import Binding, Cell
 from statevar.core.convert import type_name
+from statevar.core.structure import PyTree
 from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, StagingFrame, stage, with_type_of
+from statevar.engine.recordings import Recording
 from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function
-from statevar.graph.trees import PyTree
 from statevar.graph.walk import is_stateful
 
 
@@ -141,6 +142,8 @@ class Carry:
     def _widen_variables(self, staged: Staged) -> bool:
         widened = False
         for cell, new in zip(staged.writes, staged.write_avals, strict=True):
+            if isinstance(cell, Recording):  # it is stacked, not carried
+                continue
             old = self._widened.get(cell) or access.typed(cell).aval
             old = _jax.row_aval(old) if cell in self._sliced else old
             if (old.shape, old.dtype) != (new.shape, new.dtype):

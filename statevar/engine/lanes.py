@@ -10,6 +10,7 @@ from statevar.core import access
 from statevar.core.cell import Cell
 from statevar.core.containers import VarDict, VarList
 from statevar.core.stack import VariableStack
+from statevar.core.structure import PyTree, map_in_order
 from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
@@ -17,8 +18,6 @@ from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
 from statevar.graph.paths import Target
-from statevar.graph.structure import map_in_order
-from statevar.graph.trees import PyTree
 
 
 def splittable_cells(target: Target) -> list[Cell]:
@@ -28,8 +27,11 @@ def splittable_cells(target: Target) -> list[Cell]:
             raise StateError(
                 f"Cannot map over a view of {leaf._cell}. Map over its origin, or pass its .value."
             )
-    found = variables(target).values()
-    return [variable._cell for variable in found if variable.ndim or not variable._cell.is_stream]
+    return [cell for cell in cells_of(target) if access.typed(cell).aval.ndim or not cell.is_stream]
+
+
+def cells_of(target: Target) -> list[Cell]:
+    return [part for variable in variables(target).values() for part in variable._cell.parts]
 
 
 def checked_axis(cell: Cell, axis: int) -> int:
@@ -68,12 +70,12 @@ def refuse_loose_arrays(problems: Iterable[str]) -> None:
 def warn_of_unstacked_modules(returned: list[object], carried: list[Cell]) -> None:
     """A returned variable is recorded at each step, so one would expect the same of a module."""
     for module in returned:
-        held = variables(module).values() if isinstance(module, Module) else ()
-        for cell in {variable._cell for variable in held}.intersection(carried):
+        held = cells_of(module) if isinstance(module, Module) else ()
+        for cell in set(held).intersection(carried):
             warn(
                 f"The loop's body returns a {type(module).__name__}, which comes back as itself "
                 f"and so has only the last value of {cell}. For the value at each step, return "
-                "that variable, or sv.variables(module)."
+                "that variable, or pass record=."
             )
             return
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +12,13 @@ import jax.numpy as jnp
 from statevar.core import access
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Cell
+from statevar.core.composite import is_structured_cell
 from statevar.core.containers import VarDict, VarList
+from statevar.core.forms import Form, is_inexact
 from statevar.core.stack import VariableStack
+from statevar.core.structure import PyTree
 from statevar.core.variable import TrainVar, Variable
-from statevar.core.view import VariableView
+from statevar.core.view import RawView, VariableView
 from statevar.engine.capture import TraceFrame
 from statevar.errors import DTypeError, MismatchError, StateError
 from statevar.graph import trees
@@ -22,7 +26,7 @@ from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
 from statevar.graph.paths import Target
-from statevar.graph.trees import PyTree
+from statevar.graph.variable_attributes import is_frozen
 from statevar.graph.walk import is_stateful
 
 
@@ -30,15 +34,19 @@ def is_variable(value: object) -> bool:
     return isinstance(value, Variable)
 
 
-def gradient_structure(tree: PyTree) -> PyTree:
+def gradient_structure(tree: PyTree, *, with_frozen: bool = False) -> PyTree:
     """`tree` as its gradient is laid out, with the variables and arrays themselves as leaves.
 
-    A module becomes a dict of its `TrainVar`s, and containers of variables become plain ones.
+    A module becomes a dict of its `TrainVar`s that are not frozen, and containers of variables
+    become plain ones. A variable's `raw` stands for the variable, whose gradient is the raw one.
     """
 
     def opened(leaf: object) -> PyTree:
         if isinstance(leaf, Module):
-            return dict(variables(leaf, TrainVar))
+            found = variables(leaf, TrainVar).items()
+            return {path: v for path, v in found if with_frozen or not is_frozen(v)}
+        if isinstance(leaf, RawView):
+            return leaf.origin
         if isinstance(leaf, VarDict | VariableStack):
             return dict(leaf.items())
         return list(leaf) if isinstance(leaf, VarList) else leaf
@@ -63,12 +71,17 @@ def check_target(wrt: Target) -> None:
     warn_of_dropped_members(wrt)
     if not leaves:
         raise StateError(
-            "wrt has nothing to differentiate. A module gives only its TrainVars; "
-            "for others pass sv.variables(module, filter)."
+            "wrt has nothing to differentiate. A module gives only its TrainVars that are not "
+            "frozen; for others pass sv.variables(module, filter)."
         )
 
 
-def paired_leaves(structure: PyTree, given: PyTree, subject: str) -> Iterator[tuple[Any, Any]]:
+def paired_leaves(
+    structure: PyTree,
+    given: PyTree,
+    subject: str,
+    may_lack: Callable[[Variable], bool] = lambda variable: False,
+) -> Iterator[tuple[Any, Any]]:
     """Pair the leaves of a `gradient_structure` with those of `given`, which `subject` names."""
     if structure is None:
         return
@@ -77,79 +90,121 @@ def paired_leaves(structure: PyTree, given: PyTree, subject: str) -> Iterator[tu
         yield structure, given
     elif isinstance(structure, dict):
         keys = given.keys() if isinstance(given, dict) else set()
-        if not isinstance(given, dict) or keys != structure.keys():
-            missing = [key for key in structure if key not in keys]
-            unexpected = [key for key in keys if key not in structure]
+        absent = {key: item for key, item in structure.items() if key not in keys}
+        missing = [
+            key for key, item in absent.items() if not (is_variable(item) and may_lack(item))
+        ]
+        unexpected = [key for key in keys if key not in structure]
+        if not isinstance(given, dict) or missing or unexpected:
             raise MismatchError(
                 f"{subject} should be a dict with an entry for each variable: missing {missing}, "
                 f"unexpected {unexpected}."
             )
         for key, item in structure.items():
-            yield from paired_leaves(item, given[key], f"{subject}[{key!r}]")
+            if key in keys:
+                yield from paired_leaves(item, given[key], f"{subject}[{key!r}]", may_lack)
     else:
         if type(given) is dict:  # it stands for a list, in the order that JAX gives its values
             given = [given[key] for key in sorted(given)]
         theirs = trees.branches(given)
         if theirs is None or len(theirs.children) != len(level.children):
             raise MismatchError(f"{subject} should have {len(level.children)} entries.")
-        for i, pair in enumerate(zip(level.children, theirs.children, strict=True)):
-            yield from paired_leaves(*pair, f"{subject}[{i}]")
+        for i, (item, entry) in enumerate(zip(level.children, theirs.children, strict=True)):
+            yield from paired_leaves(item, entry, f"{subject}[{i}]", may_lack)
 
 
-class _Selected(NamedTuple):
-    variable: Variable
-    #: Its place among the primals.
-    place: int
+def differentiated_cells(variable: Variable) -> list[Cell]:
+    """Of a structured value, only the inexact arrays have a derivative."""
+    parts = variable._cell.parts
+    if not is_structured_cell(variable._cell):
+        return list(parts)
+    return [part for part in parts if is_inexact(access.typed(part).aval)]
+
+
+def arrays_by_cell(variable: Variable, given: PyTree, subject: str) -> dict[Cell, Any]:
+    """The arrays in a variable's entry of a gradient, or of anything with that structure."""
+    cell, chosen = variable._cell, differentiated_cells(variable)
+    if cell.form is None:
+        return {cell: given}
+    leaves = zip(cell.parts, cell.form.leaves(given, f"{cell} in {subject}"), strict=True)
+    return {part: leaf for part, leaf in leaves if part in chosen}
+
+
+class _Entry(NamedTuple):
+    """How one leaf's result is made from those of the primals. It holds no variable."""
+
+    #: For each array, its place among the primals.
+    places: list[int | None]
+    form: Form | None = None
+    #: What stands in the other places: the indices of a sparse matrix suit its gradient too.
+    fixed: Sequence[object] = ()
+
+    def build(self, results: Sequence[object]) -> PyTree:
+        fixed = iter(self.fixed)
+        arrays = [next(fixed) if place is None else results[place] for place in self.places]
+        return arrays[0] if self.form is None else self.form.stored(arrays)
 
 
 class Selection:
-    """The arrays and variables in `tree`, as the flat list of primals that JAX differentiates."""
+    """The arrays and variables in `tree`, as the flat list of primals that JAX differentiates.
+
+    Attributes:
+        structured: Gives one result for each primal in the structure of a gradient. It keeps no
+            variable alive.
+    """
 
     def __init__(self, tree: PyTree) -> None:
         self._tree = tree
         self._structure = gradient_structure(tree)
         self.primals: list[Any] = []
-        self._variables: dict[int, _Selected] = {}
-        #: For each leaf, its place in `primals`. A variable that occurs twice has one place.
-        self._places = [self._add(leaf) for leaf in trees.leaves(self._structure, is_variable)]
+        #: The place of each among the primals. A variable that occurs twice has one place.
+        self._cells: dict[Cell, int] = {}
+        self._views: dict[int, tuple[VariableView, int]] = {}
+        entries = trees.map_leaves(self._add, self._structure, is_variable)
+        self.structured = functools.partial(_built, entries)
 
-    def _add(self, leaf: object) -> int:
-        if id(leaf) in self._variables:
-            return self._variables[id(leaf)].place
-        place = len(self.primals)
-        if isinstance(leaf, Variable):
-            self._variables[id(leaf)] = _Selected(leaf, place)
+    def _add(self, leaf: object) -> _Entry:
+        if not isinstance(leaf, Variable):
+            return _Entry([self._new_place(leaf)])
+        if isinstance(leaf, VariableView):
             # A view stands for a change to its origin, so that overlapping views add up.
-            is_view = isinstance(leaf, VariableView)
-            leaf = jnp.zeros(leaf.shape, leaf.dtype) if is_view else access.read(leaf._cell)
-        self.primals.append(leaf)
-        return place
+            if id(leaf) not in self._views:
+                self._views[id(leaf)] = leaf, self._new_place(jnp.zeros(leaf.shape, leaf.dtype))
+            return _Entry([self._views[id(leaf)][1]])
+        parts, chosen = leaf._cell.parts, differentiated_cells(leaf)
+        for cell in chosen:
+            if cell not in self._cells:
+                self._cells[cell] = self._new_place(access.read(cell))
+        fixed = [access.read(part) for part in parts if part not in chosen]
+        form = Form(leaf._cell.form.structure, None) if is_structured_cell(leaf._cell) else None
+        return _Entry([self._cells.get(part) for part in parts], form, fixed)
 
-    def cells(self) -> set[Cell]:
-        return {variable._cell for variable, _ in self._variables.values()}
+    def _new_place(self, primal: object) -> int:
+        self.primals.append(primal)
+        return len(self.primals) - 1
+
+    def cells(self) -> list[Cell]:
+        return [*self._cells, *(view._differentiated_cell() for view, _ in self._views.values())]
 
     def require_inexact(self) -> None:
-        for variable, _ in self._variables.values():
-            if not jnp.issubdtype(variable.dtype, jnp.inexact):
+        for cell in self.cells():
+            if not is_inexact(aval := access.typed(cell).aval):
                 raise DTypeError(
-                    f"Cannot differentiate with respect to {variable._cell}, whose dtype is "
-                    f"{variable.dtype}. Leave it out, or give it a floating dtype."
+                    f"Cannot differentiate with respect to {cell}, whose dtype is "
+                    f"{aval.dtype}. Leave it out, or give it a floating dtype."
                 )
 
     def install(self, frame: TraceFrame, tracers: Sequence[jax.Array]) -> PyTree:
         """Put the tracers into the variables, and give `tree` with the others in its arrays."""
-        values: dict[Cell, jax.Array] = {}
-        for variable, place in self._variables.values():
-            if not isinstance(variable, VariableView):
-                values[variable._cell] = tracers[place]
-        for view, place in self._variables.values():
-            if isinstance(view, VariableView):
-                origin = values[view._cell] if view._cell in values else access.read(view._cell)
-                values[view._cell] = origin + view._spread(tracers[place])
+        values = {cell: tracers[place] for cell, place in self._cells.items()}
+        for view, place in self._views.values():
+            cell = view._differentiated_cell()
+            origin = values[cell] if cell in values else access.read(cell)
+            values[cell] = origin + view._spread(tracers[place])
         for cell, value in values.items():
             frame.substitute(cell, value)
 
-        taken = {selected.place for selected in self._variables.values()}
+        taken = {*self._cells.values(), *(place for _, place in self._views.values())}
         if len(taken) == len(tracers):
             return self._tree
         arrays = (tracer for place, tracer in enumerate(tracers) if place not in taken)
@@ -157,16 +212,25 @@ class Selection:
             lambda leaf: leaf if is_stateful(leaf) else next(arrays), self._tree, is_stateful
         )
 
-    def structured(self, results: Sequence[object]) -> PyTree:
-        """One result for each primal, in the structure of a gradient."""
-        places = iter(self._places)
-        return trees.map_leaves(lambda _: results[next(places)], self._structure, is_variable)
-
     def flattened(self, given: PyTree, subject: str) -> list[jax.Array]:
         """The inverse of `structured`. Tangents given twice for one variable must be the same."""
         found: dict[int, object] = {}
-        pairs = paired_leaves(self._structure, given, subject)
-        for place, (leaf, value) in zip(self._places, pairs, strict=True):
-            if found.setdefault(place, value) is not value:
+        for leaf, value in paired_leaves(self._structure, given, subject):
+            if isinstance(leaf, VariableView):
+                arrays = {self._views[id(leaf)][1]: value}
+            elif isinstance(leaf, Variable):
+                by_cell = arrays_by_cell(leaf, value, subject)
+                arrays = {self._cells[cell]: array for cell, array in by_cell.items()}
+            else:
+                arrays = {len(found): value}  # places were given out in this order
+            if any(found.setdefault(place, x) is not x for place, x in arrays.items()):
                 raise StateError(f"{subject} has two different entries for {leaf._cell}. Give one.")
         return [unwrap(found[place]) for place in range(len(self.primals))]
+
+
+def _built(entries: PyTree, results: Sequence[object]) -> PyTree:
+    return trees.map_leaves(lambda entry: entry.build(results), entries, _is_entry)
+
+
+def _is_entry(node: object) -> bool:
+    return isinstance(node, _Entry)

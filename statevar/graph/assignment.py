@@ -10,6 +10,8 @@ import numpy as np
 
 from statevar._jax import Tracer
 from statevar.core import access
+from statevar.core.cell import Cell
+from statevar.core.composite import is_structured_cell
 from statevar.core.convert import Placeholder
 from statevar.core.frames import current_frame, peek
 from statevar.core.user_code import warn
@@ -31,7 +33,7 @@ def is_array_data(value: object) -> bool:
 
 def assign_values(old: object, new: object) -> bool:
     """If `attribute = new` means new values for the variables in `old`, assign them and say so."""
-    if isinstance(old, Variable) and is_array_data(new):
+    if isinstance(old, Variable) and _is_value_for(old, new):
         old.value = new
         return True
     pairs = None if new is old else _rebuilt_copies(old, new)
@@ -39,6 +41,10 @@ def assign_values(old: object, new: object) -> bool:
         values = [access.read(copy._cell) for _, copy in pairs]
         access.write_all([variable._cell for variable, _ in pairs], values)
     return bool(pairs)
+
+
+def _is_value_for(variable: Variable, new: object) -> bool:
+    return is_array_data(new) or (is_structured_cell(variable._cell) and _is_data(new))
 
 
 def _rebuilt_copies(old: Any, new: Any) -> list[tuple[Variable, Variable]] | None:
@@ -72,11 +78,17 @@ def _is_rebuilt_copy(new: Any, old: Any) -> bool:
         return False
     if not new._cell.is_rebuilt or new._cell.owners or new is old:
         return False
-    mine, theirs = (peek(variable._cell, current_frame()) for variable in (old, new))
+    is_alike = new._cell.form == old._cell.form
+    return is_alike and all(map(_fits, old._cell.parts, new._cell.parts))
+
+
+def _fits(old: Cell, new: Cell) -> bool:
+    mine, theirs = peek(old, current_frame()), peek(new, current_frame())
     if isinstance(theirs.value, Placeholder) or mine.aval is None:
         return False
     is_placed_alike = isinstance(theirs.value, Tracer) or mine.layout == theirs.layout
-    return is_placed_alike and (old.shape, old.dtype) == (new.shape, new.dtype)
+    is_typed_alike = (mine.aval.shape, mine.aval.dtype) == (theirs.aval.shape, theirs.aval.dtype)
+    return is_placed_alike and is_typed_alike
 
 
 def variable_places(value: object) -> list[Keys]:

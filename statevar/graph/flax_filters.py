@@ -60,3 +60,10 @@ def why_idle(given: object) -> str | None:
     if is_nnx_filter(given) and type(given).__name__ == "WithTag":
         return "To NNX's filters a string is a tag. For a glob, use sv.Not or a tuple."
     return None
+
+
+def is_random_stream(member: object) -> bool:
+    """NNX keeps a stream as a module, with variables for a key and a counter."""
+    bases = getattr(getattr(member, "nnx_type", None), "__mro__", ())
+    names = {base.__name__ for base in bases if base.__module__.startswith("flax.")}
+    return not names.isdisjoint({"Rngs", "RngStream", "RngState"})

@@ -115,7 +115,8 @@ class Graph:
         modules: The same for modules. The target itself has the empty path.
     """
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, *, ends_at_views: bool = False) -> None:
+        """With `ends_at_views`, a view counts among the variables, and is not looked into."""
         if not isinstance(target, NODES):
             raise TypeError(
                 "A target is a variable, a module, or a list, tuple or dict of them, but got "
@@ -131,13 +132,17 @@ class Graph:
         level, depth = [_Found("", target)], 0
         while level:
             for _, node, _ in level:
-                self._edges[id(node)], self._depths[id(node)] = children(node, opaque), depth
+                is_end = ends_at_views and isinstance(node, VariableView)
+                self._edges[id(node)] = {} if is_end else children(node, opaque)
+                self._depths[id(node)] = depth
             found += level
             level, depth = self._next_level(level), depth + 1
         found.sort(key=lambda item: natural_order(item.path))
         self.modules = {path: node for path, node, _ in found if isinstance(node, Module)}
         self.variables: dict[str, Variable] = {
-            path or ROOT_PATH: node for path, node, _ in found if _is_stored(node)
+            path or ROOT_PATH: node
+            for path, node, _ in found
+            if _is_stored(node) or (ends_at_views and isinstance(node, VariableView))
         }
         self._outermost = {id(node): outermost for _, node, outermost in found}
         for obj in opaque:
@@ -188,13 +193,14 @@ class Graph:
                 label = None
         return nodes if label is None else []
 
-    def paths_of(self, variable: Variable) -> list[str]:
-        """Every path to `variable` that passes no object twice, shortest first."""
-        return self._aliases[id(variable)]
+    def paths_of(self, member: Variable | Module) -> list[str]:
+        """Every path to a variable or module that passes no object twice, shortest first."""
+        return self._aliases[id(member)]
 
     @functools.cached_property
     def _aliases(self) -> dict[int, list[str]]:
-        aliases = {id(variable): [path] for path, variable in self.variables.items()}
+        members = *self.variables.items(), *self.modules.items()
+        aliases = {id(member): [path] for path, member in members}
         visits: collections.Counter[int] = collections.Counter()
         #: Each path still to be followed, with the ids of the objects along it.
         pending: collections.deque[tuple[str, tuple[int, ...]]] = collections.deque()

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-#: Nested lists, tuples, dicts and registered classes, with anything as leaves.
-PyTree: TypeAlias = Any
+from statevar.core.structure import PyTree
+
 IsLeaf: TypeAlias = Callable[[Any], bool]
 
 #: The kinds of dict that JAX looks into. To it, any other subclass is a leaf.

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from statevar.core.attributes import attributes
 from statevar.core.cell import Cell
 from statevar.core.containers import VarDict, VarList
+from statevar.core.stored import transform_of
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.core.watch import Watched, WatchState
@@ -45,6 +46,8 @@ def contents(node: Any) -> Iterable[tuple[Any, Any]]:
     own = attributes(node)
     if isinstance(node, VariableView):
         return [("origin", node.origin), ("index", node.index), *own.items()]
+    if isinstance(node, Variable) and isinstance(transform_of(node), Watched):
+        own["transform"] = transform_of(node)  # it has variables of its own
     if isinstance(node, Watched):
         for name in type(node)._unwalked:
             own.pop(name, None)

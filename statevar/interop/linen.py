@@ -12,12 +12,14 @@ from typing import Any
 
 import jax
 from flax import linen as nn
-from flax.core import meta
+from flax.core import DenyList, meta
 
 from statevar.core.arraylike import unwrap
 from statevar.core.attributes import MISSING
 from statevar.core.random import RandomState
-from statevar.core.variable import TrainVar, Variable, assign_all
+from statevar.core.stored import assign_all
+from statevar.core.structure import PyTree
+from statevar.core.variable import TrainVar, Variable
 from statevar.core.watch import changed_in_trace, may_change
 from statevar.engine.arguments import Args, Kwargs
 from statevar.engine.selection import is_variable
@@ -25,11 +27,16 @@ from statevar.errors import StateError
 from statevar.graph.callables import Function
 from statevar.graph.module import attribute, setting_mode
 from statevar.graph.paths import Graph, join
-from statevar.graph.trees import PyTree
-from statevar.interop import flax_base
 from statevar.interop.flax_base import FlaxWrapper
 from statevar.interop.nested import lent
 from statevar.interop.nnx_variables import axis_names, first_value
+from statevar.models.interception import (
+    LayerCall,
+    intercepted,
+    interceptors,
+    is_sowing_wanted,
+    report_sown,
+)
 from statevar.pickles import pickled_as, public
 
 #: Linen has no mode, only conventions: these names, and the value that each has in training.
@@ -163,11 +170,14 @@ class LinenModule(FlaxWrapper):
             drawn.update(_streams_drawn(bound.scope.rng_counters))  # type: ignore[union-attr]
             return result
 
+        mutable: Any = [name for name in trees if name != "params"]
+        if is_sowing_wanted():  # Linen drops what is sown into a collection that is not mutable
+            mutable = DenyList(["params", "perturbations"])
         with self._observed(), lent((args, kwargs), unwrap) as (args, kwargs):
             result, changed = module.apply(
                 given,
                 rngs={name: keys[1] for name, keys in splits.items()},
-                mutable=[name for name in trees if name != "params"],
+                mutable=mutable,
                 method=method,
             )
         writes: dict[Variable, Any] = {}
@@ -176,6 +186,9 @@ class LinenModule(FlaxWrapper):
                 writes[self.rngs[name]] = kept
         grown = {}
         for name, values in changed.items():
+            if name not in trees:
+                self._report_sown(values)
+                continue
             tree = _absorbed(values, trees[name], given[name], name, writes)
             if tree is not trees[name]:
                 grown[name] = tree
@@ -187,21 +200,26 @@ class LinenModule(FlaxWrapper):
         return result
 
     def _observed(self) -> contextlib.AbstractContextManager[Any]:
-        observer = flax_base.observer.get()
-        if observer is None:
+        if not interceptors():
             return contextlib.nullcontext()
 
         def intercept(call: Function, args: Args, kwargs: Kwargs, context: Any) -> object:
-            inner = context.module
+            inner, run = context.module, functools.partial(call, *args, **kwargs)
             if context.method_name != "__call__" or inner.scope is None or not inner.path:
-                return call(*args, **kwargs)
-            target = {name: getattr(self, name) for name in self._collections}
-            for step in inner.path:
-                target = {name: tree.get(step, {}) for name, tree in target.items()}
-            layer = flax_base.InnerLayer(self, ".".join(inner.path), type(inner).__name__, target)
-            return observer(layer, call, args, kwargs)
+                return run()
+            path = ".".join(inner.path)
+            return intercepted(LayerCall(self, "__call__", type(inner), path, inner), run)
 
         return nn.intercept_methods(intercept)
+
+    def _report_sown(self, tree: PyTree, path: str = "") -> None:
+        """By default, `sow` keeps a tuple with the value of each call."""
+        if isinstance(tree, Mapping):
+            for key, item in tree.items():
+                self._report_sown(item, join(path, key))
+        else:
+            for value in tree if isinstance(tree, tuple) else (tree,):
+                report_sown(self, path, value)
 
     def _scopes(self) -> dict[int, str]:
         scopes = {}
@@ -267,7 +285,7 @@ def _absorbed(
             writes[old] = _unboxed(new)
         return old
     value = first_value(_unboxed(new), path)
-    names = axis_names(new.names if isinstance(new, nn.Partitioned) else None, value.ndim, path)
+    names = axis_names(new.names, value.ndim, path) if isinstance(new, nn.Partitioned) else None
     kind = TrainVar if path.startswith("params.") else Variable
     variable: Any = kind(value, axis_names=names, ready_to_trace=True)
     if isinstance(new, meta.AxisMetadata):

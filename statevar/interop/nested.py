@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import jax
 
 from statevar.core.attributes import attributes
+from statevar.core.structure import PyTree
 from statevar.graph import trees
 from statevar.graph.callables import held_by
-from statevar.graph.trees import PyTree
 from statevar.graph.walk import contents
 
 Convert = Callable[[Any], Any]

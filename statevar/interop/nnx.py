@@ -13,15 +13,14 @@ from flax import nnx
 from statevar.core import access
 from statevar.core.arraylike import unwrap
 from statevar.core.attributes import attributes, set_attributes
-from statevar.core.convert import Placeholder
 from statevar.core.settings_key import identity_key
+from statevar.core.structure import map_in_order
 from statevar.core.variable import Variable
 from statevar.errors import StateError
 from statevar.graph.filters import variables
 from statevar.graph.hidden import expecting_hidden_state
 from statevar.graph.module import Module
 from statevar.graph.paths import Graph, join
-from statevar.graph.structure import map_in_order
 from statevar.interop.nnx_mirror import Bridge, Mirror, StandIn
 from statevar.interop.nnx_variables import exported, raw_value
 from statevar.pickles import pickled_as, public
@@ -91,8 +90,7 @@ class Exported(StandIn):
         self.deterministic: bool | None = None
         found = variables(module)
         self._places = tuple(self._place(path, variable) for path, variable in found.items())
-        types = (jax.ShapeDtypeStruct(v.shape, v.dtype) for v in found.values())
-        self._template = _with_values(module, [Placeholder(like) for like in types])
+        self._template = _with_values(module, [None] * len(found))
 
     def _place(self, path: str, variable: Variable) -> tuple[str, ...]:
         """Put the variable's NNX twin at `path`, and give the attribute names that lead there."""
@@ -201,12 +199,23 @@ def _settings(module: Module, held: list[object]) -> dict[str, Hashable]:
 
 
 def _with_values(module: Module, values: list[Any]) -> Any:
-    """A deep copy with these values, in the order of `variables`. It reads none of the old ones."""
+    """A deep copy that stores these values, in the order of `variables`. None leaves one abstract.
+
+    Unlike `map_values`, it follows no closure and reads nothing, as pickles of an export need.
+    """
     originals = list(variables(module).values())
     memo: dict[int, Any] = {}
     for variable, value in zip(originals, values, strict=True):
-        layout, site = variable._layout._replace(sharding=None), variable._cell.site
-        memo[id(variable)] = type(variable)._from_parts(value, layout, variable._ready, site)
+        cell = variable._cell
+        if value is None:
+            avals = [access.typed(part).aval for part in cell.parts]
+            arrays = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
+        else:
+            arrays = [value] if cell.form is None else cell.form.leaves(value, cell)
+        layouts = [layout._replace(sharding=None) for layout in variable._layouts]
+        memo[id(variable)] = variable._from_arrays(
+            cell.form, arrays, layouts, variable._ready, cell.site
+        )
     for variable in originals:
         set_attributes(memo[id(variable)], copy.deepcopy(attributes(variable), memo))
     return copy.deepcopy(module, memo)

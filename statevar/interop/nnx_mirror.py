@@ -21,18 +21,19 @@ from flax import nnx
 from statevar import _jax
 from statevar.core import access
 from statevar.core.attributes import MISSING, attributes
+from statevar.core.cell import Cell
 from statevar.core.dtypes import plain_numbers
 from statevar.core.settings_key import is_same_setting
-from statevar.core.variable import Variable, assign_all
+from statevar.core.stored import assign_all
+from statevar.core.structure import map_in_order
+from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.core.watch import changed_in_trace
 from statevar.errors import StateError
 from statevar.graph.callables import Function
 from statevar.graph.module import Module, attribute, fill_module, may_set, setting_mode
 from statevar.graph.paths import Graph, join
-from statevar.graph.structure import map_in_order
 from statevar.graph.walk import contents
-from statevar.interop import flax_base
 from statevar.interop.flax_base import FlaxWrapper
 from statevar.interop.nested import (
     holds_any,
@@ -42,15 +43,16 @@ from statevar.interop.nested import (
     map_leaves,
     rebuilt,
 )
+from statevar.interop.nnx_observed import OBSERVED_AS, Observed, is_sown, observed_class
 from statevar.interop.nnx_variables import description, exported, imported, is_array, raw_value
+from statevar.models.interception import interceptors
 from statevar.pickles import reduction
 
 #: What NNX's `eval()` sets to True, and its `train()` to False.
 _EVAL_FLAGS = ("deterministic", "use_running_average")
 _SPECIAL_METHODS = "call contains delitem getitem iter len reversed setitem"
 _FORWARDED = {f"__{name}__" for name in _SPECIAL_METHODS.split()}
-_OBSERVED_AS = "_statevar_layer"
-_BOOKKEEPING = frozenset({*vars(nnx.Module()), _OBSERVED_AS})
+_BOOKKEEPING = frozenset({*vars(nnx.Module()), OBSERVED_AS})
 _NODES = (nnx.Pytree, nnx.Variable)
 _STATE = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream)
 
@@ -209,8 +211,8 @@ class _Lent(NamedTuple):
     variable: Variable
     node: Any
     value: jax.Array
-    #: The same as `value`, unless the variable's class computes that from what it stores.
-    stored: jax.Array
+    #: The arrays from which `value` was computed.
+    stored: list[jax.Array]
     description: object
 
 
@@ -270,20 +272,18 @@ class Bridge:
         node = self._nodes[id(value)] = exported(value, value.value)
         if isinstance(node, nnx.Variable):  # equal arrays may be one object without being tied
             self._ours[id(node)] = node, value
-        stored = access.read(value._cell)
+        stored = [access.read(part) for part in value._cell.parts]
         self._variables.append(_Lent(value, node, raw_value(node), stored, description(node)))
         return node
 
     def _make_node(self, mirror: Mirror) -> Any:
         cls = mirror.nnx_type
-        is_inner = self._caller is not None and mirror is not self._caller
-        is_layer = issubclass(cls, nnx.Module) and "__call__" in vars(type(mirror))
-        observed = is_inner and is_layer and flax_base.observer.get() is not None
-        node = self._nodes[id(mirror)] = object.__new__(_observed_class(cls) if observed else cls)
+        is_observed = self._caller is not None and issubclass(cls, nnx.Module) and interceptors()
+        node = self._nodes[id(mirror)] = object.__new__(observed_class(cls) if is_observed else cls)
         self._ours[id(node)] = node, mirror
         vars(node).update(vars(nnx.Module()))  # NNX's bookkeeping, as no constructor runs
-        if observed:
-            vars(node)[_OBSERVED_AS] = mirror
+        if is_observed:
+            vars(node)[OBSERVED_AS] = Observed(mirror, is_inner=mirror is not self._caller)
         names, data = mirror._nnx_names, mirror._nnx_data
         for name in (name for name in attributes(mirror) if name in names):
             value = self.to_nnx(getattr(mirror, name))
@@ -302,7 +302,9 @@ class Bridge:
                     f"A Flax method changed the metadata of {variable._cell}, which cannot be "
                     "carried over. Set it before calling sv.from_nnx."
                 )
-            if _has_changed(variable, stored):
+            if not isinstance(variable, VariableView) and any(
+                map(_has_changed, variable._cell.parts, stored)
+            ):
                 raise StateError(
                     f"{variable._cell} was changed by an sv.Module or a callback while "
                     f"{type(self._caller).__name__}, whose Flax layers hold it too, was running. "
@@ -329,6 +331,8 @@ class Bridge:
         after = _fields(node)
         yield from (_Change(mirror, name, MISSING) for name in before if name not in after)
         for name, value in after.items():
+            if name not in before and is_sown(value):
+                continue  # as in Linen, it is dropped unless something captures it
             if not is_same_setting(value, before.get(name, MISSING)):
                 old = attribute(mirror, name) if name in before else MISSING
                 new = self.to_statevar(value, f"{type(mirror).__name__}.{name}", old)
@@ -367,7 +371,7 @@ class Bridge:
             return old
         variable = imported(source, path)
         # `self.cache = nnx.Cache(zeros)` is how NNX resets state, and must work under `jit`.
-        fits = node is not None and (variable.shape, variable.dtype) == (old.shape, old.dtype)
+        fits = node is not None and _stored_types(variable) == _stored_types(old)
         if fits and description(node) == description(source) and self._is_free(old, node):
             self._writes[old], variable = variable.value, old
         if isinstance(source, nnx.Variable):
@@ -412,30 +416,21 @@ class Bridge:
         return mirror
 
 
-@functools.cache
-def _observed_class(cls: Any) -> Any:
-    """A subclass whose calls go through the observer. Python finds `__call__` on the class."""
-
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        mirror, observer = vars(self)[_OBSERVED_AS], flax_base.observer.get()
-        layer = flax_base.InnerLayer(mirror, "", cls.__name__, mirror)
-        call = cls.__call__.__get__(self)
-        return observer(layer, call, args, kwargs) if observer else call(*args, **kwargs)
-
-    # NNX inspects the signatures of layers to decide which keywords they get.
-    members = {"__call__": functools.wraps(cls.__call__, updated=())(__call__)}
-    is_pytree = jax.tree_util.is_tree_node(cls)
-    return type(cls)(cls.__name__, (cls,), members, pytree=is_pytree)
-
-
-def _has_changed(variable: Variable, before: jax.Array) -> bool:
-    if isinstance(variable, VariableView) or (now := access.read(variable._cell)) is before:
+def _has_changed(cell: Cell, before: jax.Array) -> bool:
+    if (now := access.read(cell)) is before:
         return False
     if isinstance(now, _jax.Tracer) or isinstance(before, _jax.Tracer):
         return True
     # What a compiled step keeps in a form of its own may be a new array at each read.
     with _jax.outside_traces():
         return not jnp.array_equal(plain_numbers(now), plain_numbers(before), equal_nan=True)
+
+
+def _stored_types(variable: Variable) -> object:
+    if isinstance(variable, VariableView):
+        return None, [(variable.shape, variable.dtype)]
+    avals = [access.typed(part).aval for part in variable._cell.parts]
+    return variable._cell.form, [(aval.shape, aval.dtype) for aval in avals]
 
 
 def _is_node(value: object) -> bool:

@@ -11,6 +11,7 @@ from flax import nnx
 from statevar.core.attributes import StaticAttributes
 from statevar.core.convert import is_numeric
 from statevar.core.dtypes import is_key
+from statevar.core.forms import is_structured
 from statevar.core.random import RandomState
 from statevar.core.variable import TrainVar, Variable
 from statevar.errors import StateError
@@ -39,10 +40,13 @@ def axis_names(names: Any, ndim: int, path: str) -> tuple[str | None, ...] | Non
 
 def first_value(value: Any, path: str) -> Any:
     """`value` in a form that `Variable` cannot take for a shape."""
+    if is_structured(value) and jax.tree.leaves(value):
+        return value
     if not is_numeric(value) and not isinstance(value, jax.ShapeDtypeStruct):
         raise StateError(
             f"Cannot carry over {path!r}: it holds {type(value).__name__}, and a variable holds "
-            "one array. Remove it, or give each array a variable. Return what you would sow."
+            "arrays, but no tuple or list. Remove it, or give each array a variable. To get what "
+            "a layer sows, use sv.capture."
         )
     return value if is_array(value) else np.asarray(value)
 
@@ -64,7 +68,8 @@ def imported(source: Any, path: str) -> Variable:
     else:
         variable = (TrainVar if isinstance(source, nnx.Param) else Variable)(value)
     variable.ready_to_trace = True
-    variable.axis_names = axis_names(metadata.pop(_NAMES, None), value.ndim, path)
+    if (names := metadata.pop(_NAMES, None)) is not None:
+        variable.axis_names = axis_names(names, variable.ndim, path)
     variable.nnx_type, variable._nnx_metadata = type(source), metadata
     return variable
 

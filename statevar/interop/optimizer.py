@@ -17,21 +17,31 @@ import optax
 from statevar import _jax
 from statevar.core import access
 from statevar.core.arraylike import unwrap
+from statevar.core.cell import Cell
 from statevar.core.convert import checked
 from statevar.core.frames import Frame, IfCached
 from statevar.core.stack import VariableStack
+from statevar.core.stored import array_variables, is_abstract
+from statevar.core.structure import PyTree
 from statevar.core.user_code import warn
-from statevar.core.variable import TrainVar, Variable, is_abstract
+from statevar.core.variable import TrainVar, Variable
 from statevar.core.view import VariableView
 from statevar.engine.capture import commit, read_all
-from statevar.engine.selection import differentiated_leaves, gradient_structure, paired_leaves
+from statevar.engine.recordings import Recording
+from statevar.engine.selection import (
+    arrays_by_cell,
+    differentiated_cells,
+    differentiated_leaves,
+    gradient_structure,
+    paired_leaves,
+)
 from statevar.errors import MismatchError, ShapeError, StateError
 from statevar.graph.callables import Function, parameter_names
 from statevar.graph.dropped import dropped_members
 from statevar.graph.filters import variables
 from statevar.graph.module import Module
 from statevar.graph.paths import Target
-from statevar.graph.trees import PyTree
+from statevar.graph.variable_attributes import is_frozen
 from statevar.interop.optimizer_settings import OptimizerSettings
 from statevar.interop.optimizer_state import (
     Params,
@@ -58,6 +68,9 @@ class Optimizer(Module):
 
     Optax sees the parameters as `{path: array}`, so masks and labels go by path. The optimizer's
     own paths cover only its state, with any settings that are variables: save it with the model.
+
+    A frozen variable has state too, so that it can be unfrozen later. Until then the transformation
+    sees a gradient of zero for it, and neither the variable nor its state changes.
 
     Args:
         target: A variable, a module or a container of them.
@@ -104,7 +117,7 @@ class Optimizer(Module):
         self.factory = None if is_finished else tx
         self.settings = settings
         self._tx = tx if is_finished else None
-        params = _find_params(target)
+        params = _arrays(_find_params(target))
         if any(map(is_abstract, params.values())):
             first_state = self._state_types(params)
         else:
@@ -127,7 +140,9 @@ class Optimizer(Module):
             **extra: Passed on to a transformation that takes them, such as `value=loss`.
         """
         params = self._current_params()
-        self._step(params, _conjugated(self._gradients_by_path(grads, params), conjugate), extra)
+        by_path = self._gradients_by_path(grads, params)
+        if by_path:
+            self._step(_arrays(params), _conjugated(by_path, conjugate), extra)
 
     @api_boundary
     def minimize(self, loss: Function, /, *args: Any, has_aux: bool = False, **extra: Any) -> Any:
@@ -154,12 +169,17 @@ class Optimizer(Module):
                 f"position, or use functools.partial(loss, {name}=...)."
             )
         params = self._current_params()
+        arrays = _arrays(params)
+        trained = _arrays({path: v for path, v in params.items() if not is_frozen(v)})
+        if not trained:
+            return loss(*args)
         with access.all_or_nothing():
             with Frame() as draft:
-                result, grads = value_and_grad(loss, has_aux=has_aux, wrt=params)(*args)
+                result, grads = value_and_grad(loss, has_aux=has_aux, wrt=trained)(*args)
                 writes = draft.writes()
-            trained = {param._cell for param in params.values()}
-            before = read_all(cell for cell in writes if cell not in trained)
+            cells = {param._cell for param in trained.values()}
+            others = (cell for cell in writes if not isinstance(cell, Recording))
+            before = read_all(cell for cell in others if cell not in cells)
             commit(writes)
 
             def trial() -> jax.Array:
@@ -167,14 +187,14 @@ class Optimizer(Module):
                 return loss(*args)[0] if has_aux else loss(*args)
 
             # No cache of JAX's can meet this function again, so it may read any variable.
-            of_params = OfParameters(trial, params, None, IfCached.ALLOW)
+            of_params = OfParameters(trial, trained, None, IfCached.ALLOW)
             grads = _conjugated(grads, True)
             supplied = {
                 "value": result[0] if has_aux else result,
-                "grad": grads,
-                "value_fn": lambda values: of_params(values),  # Optax looks at its signature
+                "grad": _with_zeros(grads, arrays),
+                "value_fn": lambda values: of_params({path: values[path] for path in trained}),
             }
-            self._step(params, grads, supplied | extra)
+            self._step(arrays, grads, supplied | extra)
         return result
 
     @property
@@ -196,10 +216,12 @@ class Optimizer(Module):
         return leaves
 
     def _step(self, params: Params, grads: dict[str, jax.Array], extra: dict[str, Any]) -> None:
+        """The parameters that have no gradient are frozen."""
         for name in extra.keys() & self.settings.keys():
             warn(f"{name}= does not change that setting. Assign optimizer.settings[{name!r}].")
         update, values, slots = self._transformation().update, _values(params), self._slots()
-        grads = _after_backward_pass(grads)
+        frozen = params.keys() - grads.keys()
+        grads = _with_zeros(_after_backward_pass(grads), params)
         updates, state = update(grads, self.optax_state, values, **_taken_by(update, extra))
         for path, param in params.items():
             if np.ndim(updates[path]) > param.ndim:
@@ -209,10 +231,12 @@ class Optimizer(Module):
                     "gradient for each example. For this one, take their mean."
                 )
         values = optax.apply_updates(values, updates)
-        new = [values[path] for path in params]
-        new += map(in_dtype_of, slots, self._leaves_of(state))
-        written = [*params.values(), *slots, self.step]
-        access.write_all([variable._cell for variable in written], [*new, self.step.value + 1])
+        writes = {param._cell: values[path] for path, param in params.items() if path not in frozen}
+        for slot, (_, owner), leaf in zip(slots, self._places, self._leaves_of(state), strict=True):
+            if owner not in frozen:
+                writes[slot._cell] = in_dtype_of(slot, leaf)
+        writes[self.step._cell] = self.step.value + 1
+        access.write_all(writes, writes.values())
 
     def _current_params(self) -> Params:
         params, now = dict(self._params), variables(self.target, TrainVar)
@@ -229,16 +253,22 @@ class Optimizer(Module):
         return params
 
     def _gradients_by_path(self, grads: PyTree, params: Params) -> dict[str, jax.Array]:
-        structure = gradient_structure(self.target)
-        is_part = isinstance(self.target, VariableStack) and isinstance(grads, dict)
-        if is_part and structure.keys() <= grads.keys():  # the rest are for another optimizer
-            grads = {key: grads[key] for key in structure}
-        given = {id(variable): grad for variable, grad in paired_leaves(structure, grads, "grads")}
+        """Those of the arrays that are trained now. Any others may be given or left out."""
+        structure = gradient_structure(self.target, with_frozen=True)
+        if isinstance(self.target, VariableStack) and isinstance(grads, dict):
+            needed = [key for key, variable in structure.items() if not is_frozen(variable)]
+            if all(key in grads for key in needed):  # the rest are for another optimizer
+                grads = {key: grads[key] for key in needed}
+        given: dict[Cell, Any] = {}
+        for variable, grad in paired_leaves(structure, grads, "grads", may_lack=is_frozen):
+            if isinstance(variable, TrainVar) and not is_frozen(variable):
+                given |= arrays_by_cell(variable, grad, "grads")
         by_path = {}
-        for path, param in params.items():
-            grad, subject = jnp.asarray(unwrap(given[id(param)])), f"the gradient of {path!r}"
-            examples = grad.shape[:1] if grad.shape[1:] == param.shape else ()
-            by_path[path] = checked(grad, examples + param.shape, grad.dtype, None, subject)
+        for path, param in _arrays(params).items():
+            if param._cell in given:
+                grad, subject = jnp.asarray(unwrap(given[param._cell])), f"the gradient of {path!r}"
+                examples = grad.shape[:1] if grad.shape[1:] == param.shape else ()
+                by_path[path] = checked(grad, examples + param.shape, grad.dtype, None, subject)
         return by_path
 
     def _transformation(self) -> optax.GradientTransformation:
@@ -266,7 +296,7 @@ class Optimizer(Module):
 
     def _follow_params(self) -> None:
         """Have `shard` move each piece of state along with its parameter."""
-        params, owners = dict(self._params), [owner for _, owner in self._places]
+        params, owners = _arrays(dict(self._params)), [owner for _, owner in self._places]
         for slot, owner in zip((*self._slots(), self.step), (*owners, None), strict=True):
             cell = parameter_or_first(owner, params)._cell
             if cell.home == slot._cell.home:
@@ -286,10 +316,11 @@ class Optimizer(Module):
 def rebuild(optimizer: Optimizer) -> None:
     """Make the derived attributes from `target`, `factory`, `settings` and `state`."""
     params = _find_params(optimizer.target)
-    leaves, optimizer._tree = jax.tree.flatten_with_path(optimizer._state_types(params))
+    arrays = _arrays(params)
+    leaves, optimizer._tree = jax.tree.flatten_with_path(optimizer._state_types(arrays))
     optimizer.settings = OptimizerSettings(optimizer.settings)
     optimizer._params = tuple(params.items())
-    optimizer._places = tuple((state_keys(path), owner_of(path, params)) for path, _ in leaves)
+    optimizer._places = tuple((state_keys(path), owner_of(path, arrays)) for path, _ in leaves)
     optimizer._follow_params()
 
 
@@ -298,7 +329,7 @@ def state_fits(optimizer: Optimizer) -> bool:
     params = _find_params(optimizer.target)
     if params.keys() != dict(optimizer._params).keys():
         return False
-    slots, expected = optimizer._slots(), jax.tree.leaves(optimizer._state_types(params))
+    slots, expected = optimizer._slots(), jax.tree.leaves(optimizer._state_types(_arrays(params)))
     if not len(slots) == len(expected) == len(variables(optimizer.state)):
         return False
     is_stacked = optimizer.step.ndim > 0  # then its counters have axes that `init` would not give
@@ -326,6 +357,22 @@ def _find_params(target: Target) -> Params:
     if not params:
         raise StateError("The optimizer's target has no TrainVar, so there is nothing to train.")
     return params
+
+
+def _arrays(params: Params) -> Params:
+    """What Optax sees: the stored arrays, and of a structured value only the inexact ones."""
+    chosen = {cell for param in params.values() for cell in differentiated_cells(param)}
+    return {path: array for path, array in array_variables(params).items() if array._cell in chosen}
+
+
+def _with_zeros(grads: dict[str, jax.Array], params: Params) -> dict[str, jax.Array]:
+    """The gradients of all parameters, with an axis for examples if the given ones have that."""
+    first, grad = next(iter(grads.items()))
+    examples = grad.shape[: grad.ndim - params[first].ndim]
+    return {
+        path: grads[path] if path in grads else jnp.zeros(examples + param.shape, param.dtype)
+        for path, param in params.items()
+    }
 
 
 def _after_backward_pass(grads: dict[str, jax.Array]) -> dict[str, jax.Array]:

@@ -11,8 +11,8 @@ import numpy as np
 
 from statevar.core.containers import VarDict
 from statevar.core.convert import placed
+from statevar.core.structure import PyTree
 from statevar.core.variable import Variable
-from statevar.graph.trees import PyTree
 
 #: The trained variables by path.
 Params: TypeAlias = dict[str, Variable]

@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from statevar.graph.callables import held_by
@@ -157,3 +158,8 @@ def check_key(key: Any) -> Any:
 def is_method_name(name: str) -> bool:
     """Special methods such as `__setattr__` and `__init__` are not for a file to pick."""
     return name == "__call__" or not name.startswith("__")
+
+
+def quantity(cls: Any, magnitude: Any, unit: str) -> Any:
+    """The constructor only parses the unit. It might convert the magnitude, or copy it."""
+    return jax.tree.structure(cls(1.0, unit=unit)).unflatten([magnitude])

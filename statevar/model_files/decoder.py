@@ -13,21 +13,21 @@ import types
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from statevar.core import access
 from statevar.core.attributes import class_attribute, slot_names
 from statevar.core.cell import Layout
+from statevar.core.constraints import check_transform
+from statevar.core.construction import completed_names, normalized_axis
 from statevar.core.containers import VarDict, VarList
+from statevar.core.forms import Form
 from statevar.core.settings_key import is_bound_method
+from statevar.core.special_attributes import SpecialAttribute
 from statevar.core.stack import VariableStack
-from statevar.core.variable import (
-    Variable,
-    completed_names,
-    normalized_axis,
-    presents_another_value,
-    stored_form,
-)
+from statevar.core.stored import presents_another_value, stored_form
+from statevar.core.variable import Variable
 from statevar.core.view import VariableView, frozen_entry
 from statevar.graph.callables import HasRecipe
 from statevar.graph.module import Module, adopt_members
@@ -160,7 +160,8 @@ class Decoder:
         base = next((b for b in _OWN_BASES if isinstance(obj, b)), object)
         slots = slot_names(cls)
         for name, value in found.items():
-            if inspect.isdatadescriptor(class_attribute(base, name)):
+            inherited = class_attribute(base, name)
+            if inspect.isdatadescriptor(inherited) and not isinstance(inherited, SpecialAttribute):
                 raise ValueError(f"a file cannot set the attribute {name} of a {cls.__name__}")
             if name in slots:
                 object.__setattr__(obj, name, value)
@@ -220,16 +221,41 @@ class Decoder:
         axis, names = node.get("$batch_axis"), node.get("$axis_names")
         axis = normalized_axis(None if axis is None else as_int(axis), value.ndim)
         names = completed_names(None if names is None else as_list(names), value.ndim, axis)
-        ready = node.get("$ready_to_trace", cls._ready_by_default)
-        if ready is not None and type(ready) is not bool:
-            raise ValueError("$ready_to_trace must be true, false or null")
         if cls._is_stream and not node["$dtype"].startswith("key<"):
             raise ValueError(f"a {cls.__name__} holds typed keys, not {node['$dtype']}")
-        variable = cls._from_parts(value, Layout(axis, names), ready)
+        variable = cls._from_arrays(None, [value], [Layout(axis, names)], _readiness(node, cls))
         has_value = "$value" in node or "$stored" in node
         if has_value and presents_another_value(variable) and not node.get("$raw"):
             self._finishing.append((node, functools.partial(_assign, variable, value)))
         return (yield from self._fill(node, variable, self._attributes))
+
+    def _composite(self, node: Node) -> Task:
+        cls = self._class(node, "$composite", Variable, "a subclass of sv.Variable")
+        given = [node.get("$structure"), node.get("$constraint"), *as_list(node["$parts"])]
+        skeleton, transform, *parts = yield from self._all(given)
+        if transform is not None:
+            check_transform(transform)
+        form = Form.from_skeleton(skeleton, transform)
+        are_plain = all(type(part) is Variable and not part._cell.form for part in parts)
+        if issubclass(cls, VariableView) or not are_plain or len(parts) != len(form.labels):
+            raise ValueError("$parts must have a plain $variable for each leaf of $structure")
+        arrays, layouts = [part.value for part in parts], [part._layout for part in parts]
+        variable = cls._from_arrays(form, arrays, layouts, _readiness(node, cls))
+        return (yield from self._fill(node, variable, self._attributes))
+
+    def _pytree(self, node: Node) -> Task:
+        cls = self._class(node, "$pytree", object, "a class")
+        if not builtin_codecs.comes_from(cls, "jax.experimental.sparse."):
+            raise ValueError(f"{node['$pytree']} is not one of JAX's sparse matrices")
+        fixed, *children = yield from self._all([node["$fixed"], *as_list(node["$children"])])
+        return cls.tree_unflatten(fixed, children)
+
+    def _quantity(self, node: Node) -> Task:
+        cls = self._class(node, "$quantity", object, "a class")
+        if not jax.tree_util.is_tree_node(cls) or not self._names.vouches_for(cls):
+            raise ValueError(f"{node['$quantity']} is no quantity of a library that is allowed")
+        (magnitude,) = yield from self._all([node["$magnitude"]])
+        return builtin_codecs.quantity(cls, magnitude, as_text(node["$unit"]))
 
     def _view(self, node: Node) -> Task:
         cls = self._class(node, "$view", VariableView, "a subclass of sv.VariableView")
@@ -431,6 +457,13 @@ class Decoder:
 
 
 _OWN_BASES = (Module, VariableView, Variable, VarList, VarDict)
+
+
+def _readiness(node: Node, cls: type[Variable]) -> bool | None:
+    ready = node.get("$ready_to_trace", cls._ready_by_default)
+    if ready is not None and type(ready) is not bool:
+        raise ValueError("$ready_to_trace must be true, false or null")
+    return ready
 
 
 def _distinct(keys: list[Any], items: list[Any]) -> dict[Any, Any]:

@@ -15,10 +15,12 @@ import jax
 import numpy as np
 
 from statevar.core.attributes import attributes, class_attribute
+from statevar.core.quantities import is_quantity, unit_of
 from statevar.core.settings_key import is_bound_method
 from statevar.core.stack import VariableStack
-from statevar.core.variable import Variable, is_abstract, presents_another_value
-from statevar.core.view import VariableView
+from statevar.core.stored import array_variables, is_abstract, presents_another_value, whole_of
+from statevar.core.variable import Variable
+from statevar.core.view import RawView, VariableView
 from statevar.errors import CheckpointError, ShapeError, StateError
 from statevar.graph.callables import HasRecipe
 from statevar.graph.module import Module
@@ -224,6 +226,13 @@ class Encoder:
             return self._variable(obj)
         if kind is np.ndarray:
             return self._array({"$array": "numpy"}, obj)
+        if is_quantity(obj) and jax.tree_util.is_tree_node(kind):
+            return self._quantity(obj)
+        if builtin_codecs.comes_from(kind, "jax.experimental.sparse."):
+            children, fixed = jax.tree_util.flatten_one_level(obj)
+            node = self._fields({"$pytree": self._class_name(kind)}, fixed=fixed)
+            node["$children"] = self._list(children)
+            return node
         if isinstance(obj, jax.Array):
             if obj.is_deleted():
                 raise ValueError("the array was deleted or donated. Keep state in an sv.Variable")
@@ -235,6 +244,15 @@ class Encoder:
         if callable(obj) and (node := self._callable(obj)):
             return node
         return self._object(obj)
+
+    def _quantity(self, quantity: Any) -> Node:
+        """The unit goes as text, since libraries keep theirs in registries and compare by id."""
+        (magnitude,), unit = jax.tree.leaves(quantity), str(unit_of(quantity))
+        twin = builtin_codecs.quantity(type(quantity), magnitude, unit)
+        if jax.tree.structure(twin) != jax.tree.structure(quantity):
+            raise ValueError(f"its unit is not known by its name, {unit}. Convert it, {_USE_CODEC}")
+        node = {"$quantity": self._class_name(type(quantity)), "$unit": unit}
+        return self._fields(node, magnitude=magnitude)
 
     def _module(self, module: Module) -> Node:
         kind = type(module)
@@ -259,7 +277,9 @@ class Encoder:
         return self._attributes(node, module)
 
     def _variable(self, variable: Variable) -> Node:
-        name = self._class_name(type(variable))
+        if isinstance(variable, RawView):
+            raise ValueError("it is the .raw of a variable. Hold that variable itself")
+        name, form = self._class_name(type(variable)), variable._cell.form
         if isinstance(variable, VariableView):
             node = self._fields({"$view": name}, origin=variable.origin, index=variable.index)
             if _is_as_made(variable):
@@ -267,15 +287,23 @@ class Encoder:
             else:
                 node["$made_for"] = list(variable._made_for)
             return self._attributes(node, variable)
-        names = variable.axis_names
-        metadata = {
-            "$batch_axis": variable.batch_axis,
-            "$axis_names": None if names is None else list(names),
-            "$raw": presents_another_value(variable) or None,
-        }
-        node = self._array({"$variable": name}, variable)
-        node |= {key: value for key, value in metadata.items() if value is not None}
-        if variable.ready_to_trace is False or variable._ready != variable._ready_by_default:
+        if form is None:
+            node = self._array({"$variable": name}, variable)
+            names = variable.axis_names
+            metadata = {
+                "$batch_axis": variable.batch_axis,
+                "$axis_names": None if names is None else list(names),
+                "$raw": presents_another_value(variable) or None,
+            }
+            node |= {key: value for key, value in metadata.items() if value is not None}
+        else:
+            parts = array_variables({"": variable}).values()
+            node = {"$composite": name, "$parts": self._list(parts)}
+            given = {"structure": form.skeleton(), "constraint": form.transform}
+            self._fields(node, **{key: x for key, x in given.items() if x is not None})
+        is_part = whole_of(variable) is not variable
+        is_usual = variable.ready_to_trace and variable._ready == variable._ready_by_default
+        if not is_usual and not is_part:
             is_open = variable._ready is None and variable.ready_to_trace
             node["$ready_to_trace"] = None if is_open else variable.ready_to_trace
         return self._attributes(node, variable)
@@ -373,7 +401,10 @@ def _is_as_made(view: VariableView) -> bool:
 
 def _own_attributes(obj: object) -> dict[str, Any]:
     # In a class of the user's own, a slot is data whatever its name.
-    return attributes(obj) if is_stateful(obj) else attributes(obj, hidden=frozenset())
+    own = attributes(obj) if is_stateful(obj) else attributes(obj, hidden=frozenset())
+    if builtin_codecs.comes_from(type(obj), "numpyro.") and "_inv" in own:
+        own["_inv"] = None  # a transform's weak link to its inverse, which it makes again
+    return own
 
 
 def _is_compiled_cache(owner: Any, name: str, value: Any) -> bool:

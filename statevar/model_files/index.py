@@ -23,6 +23,7 @@ _FORMS = dict.fromkeys(VALUE_DECODERS, ("", "")) | {
     "$call": ("", "*"),
     "$class": ("", ""),
     "$codec": ("$data", ""),
+    "$composite": ("$parts", "$structure $constraint $ready_to_trace *"),
     "$deque": ("", "$maxlen"),
     "$dict": ("", "$type $default *"),
     "$enum": ("$member", ""),
@@ -34,6 +35,8 @@ _FORMS = dict.fromkeys(VALUE_DECODERS, ("", "")) | {
     "$namedtuple": ("", "*"),
     "$object": ("", "*"),
     "$partial": ("", "$args *"),
+    "$pytree": ("$fixed $children", ""),
+    "$quantity": ("$magnitude $unit", ""),
     "$ref": ("", ""),
     "$scalar": ("$value", ""),
     "$set": ("", ""),
@@ -46,7 +49,7 @@ _FORMS = dict.fromkeys(VALUE_DECODERS, ("", "")) | {
 }
 #: The keys that name a class or function.
 _NAMING = {"$call", "$class", "$enum", "$function", "$module", "$namedtuple", "$object"}
-_NAMING |= {"$transform", "$type", "$variable", "$view"}
+_NAMING |= {"$composite", "$pytree", "$quantity", "$transform", "$type", "$variable", "$view"}
 _MOST_HINTS = 20
 
 

@@ -53,6 +53,8 @@ TRUSTED = frozenset().union(
         "statevar",
         "Module Optimizer Parameter RandomState TrainVar VarDict VarList Variable VariableView",
     ),
+    _names("statevar", "interval positive"),
+    _names("jax.experimental.sparse", "BCOO BCSR COO CSC CSR"),
     _names(
         "jax.nn",
         "celu elu gelu glu hard_sigmoid hard_silu hard_swish hard_tanh identity leaky_relu "
@@ -80,9 +82,13 @@ _HOMES = (
     "jax.lax",
     "jax.random",
     "jax.scipy.special",
+    "jax.experimental.sparse",
     "jax",
     "optax",
     "numpy",
+    "brainunit",
+    "distrax",
+    "unxt",
 )
 _BASES = (Module, Variable, VarList, VarDict)
 

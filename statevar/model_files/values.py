@@ -15,7 +15,8 @@ from statevar.checkpoints.snapshot import Snapshot
 from statevar.checkpoints.writer import Save
 from statevar.core import access
 from statevar.core.dtypes import plain_numbers
-from statevar.core.variable import Variable, is_abstract
+from statevar.core.stored import array_variables, is_abstract
+from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 from statevar.graph.hidden import expecting_hidden_state
 from statevar.graph.paths import Graph
@@ -44,7 +45,8 @@ def place_values(
     """Give each node its `$value` or `$stored`. Returns what the `ARRAYS` checkpoint must hold."""
     has_paths = isinstance(model, NODES) and not combine
     with expecting_hidden_state():  # a model file has the variables in plain objects too
-        paths = {id(v): path for path, v in Graph(model).variables.items()} if has_paths else {}
+        found = array_variables(Graph(model).variables) if has_paths else {}
+    paths = {variable._cell: path for path, variable in found.items()}
     inline: list[tuple[Node, Any]] = []
     others: dict[str, Any] = {}
     for node, path, obj in arrays:
@@ -52,8 +54,8 @@ def place_values(
             raise CheckpointError(f"Cannot store '{path}': it has more than {_MOST_AXES} axes.")
         if isinstance(obj, Variable) and not weights:
             continue
-        if id(obj) in paths:
-            node["$stored"] = f"{WEIGHTS}/{paths[id(obj)]}"
+        if isinstance(obj, Variable) and obj._cell in paths:
+            node["$stored"] = f"{WEIGHTS}/{paths[obj._cell]}"
         elif combine or (not isinstance(obj, Variable) and obj.size <= _MOST_SETTING_VALUES):
             inline.append((node, obj))
         else:

@@ -18,8 +18,10 @@ from statevar.checkpoints.stores.atomic import replace_file
 from statevar.core.cell import Layout
 from statevar.core.convert import Placeholder
 from statevar.core.dtypes import KEY_IMPLS, is_key, key_type
+from statevar.core.forms import Form
 from statevar.core.random import RandomState
-from statevar.core.variable import Parameter, TrainVar, Variable, is_abstract
+from statevar.core.stored import array_variables, is_abstract, whole_of
+from statevar.core.variable import Parameter, TrainVar, Variable
 from statevar.errors import StateError, TraceError
 from statevar.graph.filters import (
     Filter,
@@ -164,14 +166,20 @@ def describe_entry(entry: Entry) -> dict[str, Any]:
 
 
 def _live(target: Any, filters: Sequence[Filter]) -> Iterator[_Item]:
-    for path, v in select(Graph(target), filters).items():
-        description = _description(path, type(v).__name__, v.shape, str(v.dtype), v.nbytes)
-        has_numbers = not is_key(v.dtype) and not is_abstract(v)
-        yield _Item(description, functools.partial(_on_host, v) if has_numbers else None)
+    """A structured variable has a row for each of its arrays."""
+    for path, array in array_variables(select(Graph(target), filters)).items():
+        whole = whole_of(array)
+        form = whole._cell.form or Form(None, None)
+        unit = form.units[whole._cell.parts.index(array._cell)]
+        kind = type(whole).__name__ + (f" in {unit}" if unit else "")
+        like = whole if form.structure is None else array  # a transform may change the shape
+        description = _description(path, kind, like.shape, str(like.dtype), array.nbytes)
+        has_numbers = not is_key(array.dtype) and not is_abstract(array)
+        yield _Item(description, functools.partial(_on_host, array, form) if has_numbers else None)
 
 
-def _on_host(variable: Variable) -> np.ndarray:
-    value = variable.value
+def _on_host(variable: Variable, form: Form) -> np.ndarray:
+    value = form.presented(variable.value)
     if isinstance(value, _jax.Tracer):
         raise TraceError(
             f"sv.stats needs the value of {variable._cell}. Call it outside transforms."
@@ -223,4 +231,4 @@ def _stand_in(entry: Entry) -> Variable:
     with jax.enable_x64(True):
         value = Placeholder(jax.ShapeDtypeStruct(entry.shape, dtype))
     value.reason = "a filter on a file sees only its path, class, shape and dtype"
-    return next(known, Variable)._from_parts(value, Layout(), None)
+    return next(known, Variable)._from_arrays(None, [value], [Layout()], None)

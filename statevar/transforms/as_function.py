@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
@@ -14,13 +13,17 @@ from statevar.core import access
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Binding, Cell
 from statevar.core.frames import IfCached, peek, resolve
+from statevar.core.structure import PyTree
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
 from statevar.core.watch import OpenToJax
 from statevar.engine.changes import UndoingFrame
 from statevar.engine.lanes import values_of_outer
+from statevar.engine.recordings import Recording
 from statevar.engine.selection import (
+    arrays_by_cell,
     check_target,
+    differentiated_cells,
     differentiated_leaves,
     gradient_structure,
     is_variable,
@@ -30,7 +33,6 @@ from statevar.errors import ShapeError, StateError
 from statevar.graph import trees
 from statevar.graph.callables import Function, function_name
 from statevar.graph.paths import Target
-from statevar.graph.trees import PyTree
 from statevar.pickles import public
 from statevar.transforms.wrapper import api_boundary, require_callable
 
@@ -72,8 +74,14 @@ def as_function(fn: Function, wrt: Target, *, flat: bool = False) -> tuple[OfPar
     return OfParameters(fn, wrt, _Unflattening(unravel, vector.shape, vector.dtype)), vector
 
 
-def _parameter(variable: Variable) -> jax.Array:
-    return variable.value if isinstance(variable, VariableView) else access.read(variable._cell)
+def _parameter(variable: Variable) -> PyTree:
+    """The integer arrays of a structured value are no parameters, and have None in their place."""
+    if isinstance(variable, VariableView):
+        variable._differentiated_cell()  # refuses those that `grad` does
+        return variable.value
+    cell, chosen = variable._cell, differentiated_cells(variable)
+    arrays = [access.read(part) if part in chosen else None for part in cell.parts]
+    return arrays[0] if cell.form is None else cell.form.stored(arrays)
 
 
 class _Unflattening:
@@ -135,7 +143,8 @@ def _assign(pairs: list[tuple[Variable, Any]]) -> None:
         if isinstance(variable, VariableView):
             variable.value = value
         else:
-            access.write(variable._cell, value)
+            by_cell = arrays_by_cell(variable, value, "params")
+            access.write_all(by_cell, by_cell.values())
 
 
 class _ParameterFrame(UndoingFrame):
@@ -147,12 +156,13 @@ class _ParameterFrame(UndoingFrame):
         super().__init__()
         self._if_cached = if_cached
         for variable in parameters:
-            if not isinstance(variable, VariableView):  # its old value is never read
-                outer = peek(variable._cell, self.parent)
-                self.bindings[variable._cell] = Binding(None, outer.aval, outer.layout)
+            if not isinstance(variable, VariableView):
+                for cell in differentiated_cells(variable):  # its old value is never read
+                    outer = peek(cell, self.parent)
+                    self.bindings[cell] = Binding(None, outer.aval, outer.layout)
 
     def takes(self, cell: Cell) -> bool:
-        return cell.born < self.opened
+        return cell.born < self.opened and not isinstance(cell, Recording)
 
     def outer_binding(self, cell: Cell, writing: bool) -> Binding:
         return resolve(cell, False, self.parent, self.outer_trace, self._if_cached)

@@ -12,18 +12,16 @@ import jax.numpy as jnp
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Cell
 from statevar.core.frames import RuleBarrier
+from statevar.core.structure import PyTree, flatten, map_in_order
 from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.engine.arguments import Args, Kwargs, as_tuple
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import TraceFrame, commit
-from statevar.engine.selection import Selection, check_target, is_variable
-from statevar.graph import trees
+from statevar.engine.selection import Selection, check_target
 from statevar.graph.callables import Function, Recipe
 from statevar.graph.logs import is_plain_container
 from statevar.graph.paths import Target
-from statevar.graph.structure import flatten, map_in_order
-from statevar.graph.trees import PyTree
 from statevar.graph.walk import is_stateful, walk
 from statevar.pickles import public
 from statevar.transforms.wrapper import Transformed, api_boundary, keeps_parameters
@@ -33,8 +31,9 @@ R = TypeVar("R")
 Argnums = int | Sequence[int] | None
 Options = dict[str, Any]
 
-#: What passes through JAX beside the output: the written values, and the arrays of `aux`.
-_Carried = tuple[list[jax.Array], list[jax.Array]]
+#: What passes through JAX beside the output: the written values, the arrays of `aux`, and those
+#: of the output itself if the caller wants that too.
+_Carried = tuple[list[jax.Array], list[jax.Array], list[jax.Array]]
 #: The user's function as JAX sees it, from the primals to `(output, carried)`.
 _Pure = Callable[[Sequence[jax.Array]], tuple[PyTree, _Carried]]
 
@@ -60,10 +59,12 @@ class _GradientFrame(TraceFrame):
 class _Run:
     """One differentiation of `fn(tree)` with respect to the arrays and variables in `tree`."""
 
+    returns_value = False
+
     def __init__(self, fn: Callable[[PyTree], Any], tree: PyTree, has_aux: bool) -> None:
         self._fn, self.has_aux = fn, has_aux
         self.selection = Selection(tree)
-        self._frame = _GradientFrame(self.selection.cells())
+        self._frame = _GradientFrame(set(self.selection.cells()))
         self._written: list[Cell] = []
 
     def _pure(self, primals: Sequence[jax.Array]) -> tuple[PyTree, _Carried]:
@@ -83,7 +84,8 @@ class _Run:
             arrays, self._blueprint, self._outer = take_apart(traced, frame.opened)
             writes = frame.writes()
         self._written = list(writes)
-        return output, (list(writes.values()), arrays)
+        value = jax.tree.leaves(output) if self.returns_value else []
+        return output, (list(writes.values()), arrays, value)
 
     def apply(self, differentiate: Callable[[_Pure, list[jax.Array]], R]) -> R:
         """`differentiate(pure, primals)` calls one of JAX's derivatives."""
@@ -96,7 +98,7 @@ class _Run:
 
     def finish(self, carried: _Carried) -> PyTree:
         """Commit the writes, and give the function's aux."""
-        values, arrays = carried
+        values, arrays, _ = carried
         commit(dict(zip(self._written, values, strict=True)))
         pairs = zip(self._aux_leaves, self._blueprint.build(arrays), strict=True)
         return self._aux_structure.unflatten([new if old is None else old for old, new in pairs])
@@ -117,6 +119,7 @@ class _Call(_Run):
         argnums, wrt = options["argnums"], options["wrt"]
         self._argnums = 0 if argnums is None and wrt is None else argnums
         self._has_wrt = wrt is not None
+        self.returns_value = options.get("return_value", False)
         self.jax_options: Options = {"has_aux": True, "holomorphic": options["holomorphic"]}
         if "allow_int" in options:
             self.jax_options["allow_int"] = options["allow_int"]
@@ -143,9 +146,11 @@ class _Call(_Run):
         return (of_variables, of_arguments) if self._has_wrt else of_arguments
 
     def answer(self, result: PyTree, carried: _Carried) -> PyTree:
-        """Commit the writes, and give `result` with the function's aux if it has one."""
-        aux = self.finish(carried)
-        return (result, aux) if self.has_aux else result
+        """Commit the writes, and give `result` with the function's output and aux as asked."""
+        aux, (_, _, value) = self.finish(carried), carried
+        extras = [self.in_order(value)] if self.returns_value else []
+        extras += [aux] if self.has_aux else []
+        return (result, *extras) if extras else result
 
 
 def _positions(argnums: Argnums, count: int) -> tuple[int, ...]:
@@ -230,7 +235,8 @@ def _derivative(
     transform: Function, compute: Callable[[_Call], PyTree], fun: Function | None, **options: Any
 ) -> Function:
     """What `transform(fun, **options)` returns. Each passes its own arguments as `**locals()`."""
-
+    if not options.get("return_value"):  # model files store the options, and older ones lack this
+        options.pop("return_value", None)
     if fun is None:
         return functools.partial(transform, **options)
 
@@ -303,8 +309,11 @@ def vector_grad(
     allow_int: bool = False,
     *,
     wrt: Target = None,
+    return_value: bool = False,
 ) -> Function:
     """As `grad`, for the sum of all the function's outputs.
+
+    With `return_value`, the function's output comes after the derivative, and before any aux.
 
     Examples:
         >>> print(sv.vector_grad(lambda x: x**2)(jnp.array([1.0, 2.0])))
@@ -323,8 +332,11 @@ def jacrev(
     allow_int: bool = False,
     *,
     wrt: Target = None,
+    return_value: bool = False,
 ) -> Function:
     """The Jacobian by reverse mode: for each output, a result in the structure of `grad`'s.
+
+    With `return_value`, the function's output comes after the derivative, and before any aux.
 
     Examples:
         >>> w = sv.TrainVar(jnp.array([1.0, 2.0]))
@@ -343,8 +355,11 @@ def jacfwd(
     holomorphic: bool = False,
     *,
     wrt: Target = None,
+    return_value: bool = False,
 ) -> Function:
     """The Jacobian by forward mode: for each output, a result in the structure of `grad`'s.
+
+    With `return_value`, the function's output comes after the derivative, and before any aux.
 
     Examples:
         >>> w = sv.TrainVar(2.0)
@@ -409,14 +424,13 @@ def vjp(fun: Function, *primals: PyTree, has_aux: bool = False) -> tuple[PyTree,
     run = _Run(lambda args: fun(*args), primals, has_aux)
     output, pull, carried = run.apply(lambda f, p: jax.vjp(f, p, has_aux=True))
     output, aux = run.in_order(output), run.finish(carried)
-    # The pullback keeps no variable alive: it has the structure with a number for each result.
-    places = run.selection.structured(range(len(run.selection.primals)))
+    structured = run.selection.structured  # the pullback must keep no variable alive
 
     @api_boundary
     def pullback(cotangent: PyTree) -> PyTree:
         cotangent = _values(cotangent)
         with RuleBarrier():
             (grads,) = pull(cotangent)
-        return trees.map_leaves(grads.__getitem__, places, is_variable)
+        return structured(grads)
 
     return (output, pullback, aux) if has_aux else (output, pullback)

@@ -15,21 +15,22 @@ from statevar.core import access
 from statevar.core.cell import Binding, Cell, Stored
 from statevar.core.convert import Placeholder
 from statevar.core.random import fork
+from statevar.core.structure import PyTree
 from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import TraceFrame, commit
 from statevar.engine.lanes import (
+    cells_of,
     checked_axis,
     common_length,
     refuse_loose_arrays,
     splittable_cells,
     values_of_outer,
 )
+from statevar.engine.recordings import Recording
 from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.callables import Function, Recipe, is_method
-from statevar.graph.filters import variables
 from statevar.graph.paths import Target
-from statevar.graph.trees import PyTree
 from statevar.graph.walk import is_stateful
 from statevar.pickles import public
 from statevar.transforms.wrapper import Transformed, keeps_signature
@@ -144,7 +145,10 @@ class _Call:
             refuse_loose_arrays(loose[i] for i in differing)
 
         self._written = list(writes)
-        self._result_axes = [self._cell_axes.get(cell) for cell in writes]
+        self._result_axes = [
+            cell.stack_lanes() if isinstance(cell, Recording) else self._cell_axes.get(cell)
+            for cell in writes
+        ]
         leaf_axes = entry_for_each_leaf(self._out_axes, self._blueprint.tree, "out_axes")
         for number, leaf in enumerate(self._blueprint.leaf_of):
             self._result_axes.append(None if number in loose else leaf_axes[leaf])
@@ -190,10 +194,10 @@ def _mapped_cells(
             by_argument += [(cell, axis) for cell in splittable_cells(leaf)]
 
     if only_by_argument := {cell for cell, _ in by_argument} - by_keyword.keys():
-        for variable in variables(shared_targets).values():
-            if variable._cell in only_by_argument:
+        for cell in cells_of(shared_targets):
+            if cell in only_by_argument:
                 raise StateError(
-                    f"in_axes both maps and shares {variable._cell}. Pass its .value to map a "
+                    f"in_axes both maps and shares {cell}. Pass its .value to map a "
                     "copy, or name it in mapped= to map it everywhere."
                 )
     axes: dict[Cell, int] = {}
@@ -241,6 +245,8 @@ class _LaneFrame(TraceFrame):
         self._advanced: dict[Cell, jax.Array] = {}
 
     def admit(self, cell: Cell, outer: Binding) -> Binding:
+        if isinstance(cell, Recording):
+            return super().admit(cell, outer)
         value = outer.shared()
         if cell.is_stream and not isinstance(value, Placeholder):
             with _jax.under_trace(self.trace):  # the first draw may come from a deeper trace

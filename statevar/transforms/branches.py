@@ -16,12 +16,13 @@ from statevar.core.access import all_or_nothing
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Cell
 from statevar.core.convert import is_numeric, type_name
+from statevar.core.structure import PyTree
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, commit, read_all, stage, with_type_of
 from statevar.engine.changes import refuse_mode_changes
+from statevar.engine.recordings import refuse_recordings
 from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function
-from statevar.graph.trees import PyTree
 from statevar.graph.walk import is_stateful
 from statevar.pickles import public
 from statevar.transforms.jit import compiled_by_function
@@ -131,6 +132,7 @@ def _stage_branch(branch: Function, operands: Split) -> tuple[Staged, Split]:
 
     staged, _ = stage(run, operands.arrays)
     refuse_mode_changes(staged.mode_changes, "a branch, which may not be taken")
+    refuse_recordings(staged.writes, "a branch, which may not be taken")
     return staged, results[0]
 
 

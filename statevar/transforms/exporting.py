@@ -68,7 +68,9 @@ def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.ex
     return for_arguments
 
 
-def _type_of(cell: Cell) -> jax.ShapeDtypeStruct:
+def _type_of(cell: Cell) -> Any:
+    if cell.form is not None:
+        return cell.form.stored([_type_of(part) for part in cell.parts])
     binding = access.typed(cell)
     return jax.ShapeDtypeStruct(
         binding.aval.shape, binding.aval.dtype, sharding=binding.layout.sharding

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from statevar.core.access import all_or_nothing
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Binding, Cell, next_serial
 from statevar.core.frames import Frame
+from statevar.core.structure import PyTree, map_in_order
+from statevar.core.variable import Variable
 from statevar.engine.arguments import Split
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import commit, read_all
@@ -29,11 +32,13 @@ from statevar.engine.lanes import (
     values_of_outer,
     warn_of_unstacked_modules,
 )
+from statevar.engine.recordings import Recording, refuse_recordings
 from statevar.errors import ShapeError
 from statevar.graph.callables import Function, function_name
-from statevar.graph.trees import PyTree
+from statevar.graph.paths import Target
 from statevar.graph.walk import is_stateful
 from statevar.pickles import public
+from statevar.transforms.history import recorded, thinned, values_now
 from statevar.transforms.jit import compiled_by_function
 from statevar.transforms.progress import scan_with_bar
 from statevar.transforms.wrapper import api_boundary, require_callable
@@ -50,9 +55,18 @@ class _ScanOptions(NamedTuple):
     unroll: int | bool = 1
     remat: bool = False
     progress_bar: bool = False
+    every: int = 1
 
 
-@public
+@overload
+def scan(
+    f: Callable[[C, Any], tuple[C, Any]], init: C, *args: Any, record: None = None, **options: Any
+) -> tuple[C, PyTree]: ...
+@overload
+def scan(
+    f: Callable[[C, Any], tuple[C, Any]], init: C, *args: Any, record: object, **options: Any
+) -> tuple[C, PyTree, dict[str, PyTree]]: ...
+@public  # type: ignore[misc]
 @api_boundary
 def scan(
     f: Callable[[C, Any], tuple[C, Any]],
@@ -64,7 +78,9 @@ def scan(
     *,
     remat: bool = False,
     progress_bar: bool = False,
-) -> tuple[C, PyTree]:
+    record: Target = None,
+    every: int = 1,
+) -> tuple[Any, ...]:
     """As `jax.lax.scan`, for a body that reads and writes variables.
 
     Args:
@@ -77,6 +93,9 @@ def scan(
         unroll: As in `jax.lax.scan`.
         remat: Whether to recompute each step in the backward pass, to save memory.
         progress_bar: Whether to show a bar while the compiled loop runs.
+        record: A target. The last result is then `{path: history}`: the values of its variables and
+            views after each step, in the order of the other results.
+        every: Record only after every so many steps. The others take no memory.
 
     Examples:
         >>> steps = sv.Variable(0.0)
@@ -87,8 +106,9 @@ def scan(
         6.0 [0. 1. 3.] 3.0
     """
     require_callable(f, "scan")
-    options = _ScanOptions(_with_carry, length, reverse, unroll, remat, progress_bar)
-    return _scan((f,), options, init, xs)
+    options = _ScanOptions(_with_carry, length, reverse, unroll, remat, progress_bar, every)
+    carry, ys, history = _scan((f,), options, init, xs, recorded(record, every))
+    return (carry, ys) if record is None else (carry, ys, history)
 
 
 @public
@@ -102,8 +122,12 @@ def for_loop(
     *,
     remat: bool = False,
     progress_bar: bool = False,
+    record: Target = None,
+    every: int = 1,
 ) -> PyTree:
     """A `scan` with no carry: the stacked results of `f(x)` for each `x` in `xs`.
+
+    With `record`, it gives those and the history.
 
     Examples:
         >>> total = sv.Variable(0.0)
@@ -112,11 +136,14 @@ def for_loop(
         ...     return total.value
         >>> print(sv.for_loop(step, jnp.array([1.0, 2.0, 3.0])))
         [1. 3. 6.]
+        >>> _, history = sv.for_loop(step, jnp.ones(5), record={"total": total}, every=2)
+        >>> print(history["total"])
+        [ 8. 10.]
     """
     require_callable(f, "for_loop")
-    options = _ScanOptions(_without_carry, length, reverse, unroll, remat, progress_bar)
-    _, ys = _scan((f,), options, None, xs)
-    return ys
+    options = _ScanOptions(_without_carry, length, reverse, unroll, remat, progress_bar, every)
+    _, ys, history = _scan((f,), options, None, xs, recorded(record, every))
+    return ys if record is None else (ys, history)
 
 
 def _with_carry(f: Function, carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
@@ -136,21 +163,27 @@ def _with_counter(f: Function, carry: PyTree, _: None) -> tuple[PyTree, None]:
 
 
 @compiled_by_function
-def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs: PyTree) -> PyTree:
-    (f,) = functions
+def _scan(
+    functions: Sequence[Function],
+    options: _ScanOptions,
+    init: PyTree,
+    xs: PyTree,
+    record: dict[str, Variable],
+) -> PyTree:
+    (f,), started = functions, next_serial()
     inputs = Split(xs).check("loop input")
     sliced = splittable_cells([leaf for leaf in inputs.leaves if is_stateful(leaf)])
     length = _length(options.length, inputs.arrays, sliced)
     has_steps = length != 0  # a symbol has no truth value
     if _jax.jit_is_disabled() and has_steps:
-        return _scan_in_python(f, options, init, inputs, sliced, length)
+        return _scan_in_python(f, options, init, inputs, sliced, length, record)
     carry = Carry(init, sliced)
     count = len(carry.arrays)
 
-    def step(*arrays: jax.Array) -> tuple[Arrays, PyTree]:
+    def step(*arrays: jax.Array) -> tuple[Arrays, PyTree, PyTree]:
         since = next_serial()
         new, y = options.call_body(f, carry.split.join(arrays[:count]), inputs.join(arrays[count:]))
-        return carry.arrays_of(new), values_of_outer(y, since)
+        return carry.arrays_of(new), values_of_outer(y, since), values_now(record)
 
     step.__name__ = function_name(f)
     staged, outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
@@ -160,9 +193,14 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
     # A variable from `xs` goes in and out row by row. Any other that is written is carried, and
     # the rest are constants of the loop.
     is_sliced = set(sliced).__contains__
-    carried = [cell for cell in staged.writes if not is_sliced(cell)]
+    recordings = [cell for cell in staged.writes if isinstance(cell, Recording)]
     read_by_row = list(filter(is_sliced, staged.reads))
-    written_by_row = list(filter(is_sliced, staged.writes))
+    written_by_row = [*filter(is_sliced, staged.writes), *recordings]
+    carried = [cell for cell in staged.writes if not is_sliced(cell) and cell not in recordings]
+    for recording in recordings:
+        recording.stack_steps(started, options.reverse)
+    # The arrays of the history are the last that a step gives.
+    end = len(staged.out_avals) - sum(len(variable._cell.parts) for variable in record.values())
     warn_of_unstacked_modules(outer, carried)
     values = read_all(staged.reads)
 
@@ -172,12 +210,15 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
         writes, outputs = staged(values | current, [*carry_arrays, *x_arrays])
         new_state = like([writes[cell] for cell in carried], state)
         new_rows = [writes[cell] for cell in written_by_row]
-        return (new_state, like(outputs[:count], carry_arrays)), (new_rows, outputs[count:])
+        new_carry = new_state, like(outputs[:count], carry_arrays)
+        return new_carry, ((new_rows, outputs[count:end]), outputs[end:])
 
     loop: Function = scan_with_bar if options.progress_bar else jax.lax.scan
     loop = _scan_of_symbolic_length if jax.export.is_symbolic_dim(length) else loop
+    if options.every > 1:
+        loop = functools.partial(thinned, loop, options.every, staged.out_avals[end:])
     with jax.disable_jit(False):  # JAX's own Python loop cannot give the results of no steps
-        (state, arrays), (stacked, ys) = loop(
+        (state, arrays), ((stacked, ys), history) = loop(
             jax.checkpoint(body, prevent_cse=False) if options.remat else body,
             ([carry.first_value(cell) for cell in carried], carry.arrays),
             ([values[cell] for cell in read_by_row], inputs.arrays),
@@ -187,8 +228,9 @@ def _scan(functions: Sequence[Function], options: _ScanOptions, init: PyTree, xs
         )
     commit(dict(zip((*carried, *written_by_row), (*state, *stacked), strict=True)))
     change_modes(staged.mode_changes if has_steps else [])
-    _, ys = staged.blueprint.build([*arrays, *ys], [None] * count + [0] * len(ys))
-    return (carry.final(arrays) if has_steps else carry.split.join(arrays)), ys
+    axes = [None] * count + [0] * (len(ys) + len(history))
+    _, ys, history = staged.blueprint.build([*arrays, *ys, *history], axes)
+    return (carry.final(arrays) if has_steps else carry.split.join(arrays)), ys, history
 
 
 def _scan_of_symbolic_length(
@@ -224,7 +266,8 @@ def _scan_in_python(
     inputs: Split,
     sliced: list[Cell],
     length: int,
-) -> tuple[PyTree, PyTree]:
+    record: dict[str, Variable],
+) -> tuple[PyTree, PyTree, PyTree]:
     """Under `jax.disable_jit()` the body runs at each step, on concrete values."""
     outputs: list[Arrays] = [[]] * length
     with all_or_nothing():
@@ -236,14 +279,16 @@ def _scan_in_python(
                     frame.bindings[cell] = Binding(stack[i], jax.typeof(stack[i]), layout)
                 x = inputs.join([jnp.asarray(array)[i] for array in inputs.arrays])
                 carry, y = options.call_body(f, carry, x)
-                y = values_of_outer(y, frame.opened)
+                y = values_of_outer(y, frame.opened), values_now(record)
                 outputs[i], blueprint, _outer = take_apart(y, frame.opened)
                 writes = frame.writes()
             for cell in stacks.keys() & writes.keys():
                 writes[cell] = stacks[cell].at[i].set(writes[cell])
             commit(writes)
     ys = [jnp.stack(column) for column in zip(*outputs, strict=True)]
-    return carry, blueprint.build(ys, [0] * len(ys))
+    ys, history = blueprint.build(ys, [0] * len(ys))
+    first = length % options.every if options.reverse else options.every - 1
+    return carry, ys, map_in_order(lambda steps: steps[first :: options.every], history, ())
 
 
 @public
@@ -298,6 +343,7 @@ def _staged_while(test: Function, advance: Function, init: PyTree, going: object
     body, _ = carry.stage(lambda *arrays: carry.arrays_of(advance(carry.split.join(arrays))), [])
     condition, _ = carry.stage_condition(lambda *arrays: unwrap(test(carry.split.join(arrays))))
     refuse_mode_changes(body.mode_changes + condition.mode_changes, "a loop of unknown length")
+    refuse_recordings(body.writes + condition.writes, "a loop of unknown length")
     carried = list(dict.fromkeys(body.writes + condition.writes))
     fixed = read_all([*body.reads, *condition.reads])
     state = {cell: carry.first_value(cell) for cell in carried}
@@ -349,5 +395,5 @@ def fori_loop(
         return result
     length = _jax.at_least_zero(_as_length(upper) - _as_length(lower))
     options = _ScanOptions(_with_counter, length, unroll=unroll or 1)
-    (_, result), _ = _scan((body_fun,), options, (lower, init_val), None)
+    (_, result), _, _ = _scan((body_fun,), options, (lower, init_val), None, {})
     return result

@@ -13,6 +13,7 @@ from statevar.core import access
 from statevar.core.cell import Cell, Stored, buffer_lock
 from statevar.core.convert import Placeholder, placed
 from statevar.core.frames import binding_of, current_trace
+from statevar.core.stored import array_variables
 from statevar.core.watch import changed_in_trace
 from statevar.errors import ShapeError, StateError
 from statevar.graph.filters import variables
@@ -52,7 +53,7 @@ def shard(target: T, mesh: Mesh, rules: Mapping[str, Entry] | None = None) -> T:
     """
     rules = dict(rules or {})
     plan: dict[Cell, jax.NamedSharding] = {}
-    for path, variable in variables(target).items():
+    for path, variable in array_variables(variables(target)).items():
         names = variable.axis_names or ()
         plan[variable._cell] = _sharding(path, variable.shape, names, mesh, rules)
     for name, entry in rules.items():

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from statevar.core.structure import PyTree
 from statevar.graph.callables import Function
-from statevar.graph.trees import PyTree
 
 # A callback costs up to a millisecond, so only loops of many steps get many.
 _FEWEST_UPDATES, _MOST_UPDATES, _STEPS_PER_UPDATE = 10, 100, 2000

@@ -12,6 +12,7 @@ from statevar.core.stack import VariableStack
 from statevar.core.watch import OpenToJax
 from statevar.engine.changes import UndoingFrame
 from statevar.engine.lanes import values_of_outer
+from statevar.engine.recordings import Recording
 from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe
 from statevar.graph.filters import variables
@@ -73,12 +74,12 @@ class _PureFrame(UndoingFrame):
     def __init__(self, members: VariableStack, open_to_jax: OpenToJax | None) -> None:
         super().__init__()
         self.open_to_jax = open_to_jax
-        for variable in members.values():
-            outer = peek(variable._cell, self.parent)
-            self.bindings[variable._cell] = Binding(None, outer.aval, outer.layout)
+        for cell in members._cells():
+            outer = peek(cell, self.parent)
+            self.bindings[cell] = Binding(None, outer.aval, outer.layout)
 
     def takes(self, cell: Cell) -> bool:
-        return cell.born < self.opened
+        return cell.born < self.opened and not isinstance(cell, Recording)
 
     def bind(self, cell: Cell, writing: bool) -> Binding:
         if cell not in self.bindings:

@@ -15,13 +15,14 @@ from statevar import _jax
 from statevar.core import access
 from statevar.core.cell import Binding, Cell, Layout, Stored
 from statevar.core.random import fork
+from statevar.core.structure import PyTree
 from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, stage
 from statevar.engine.changes import change_modes
 from statevar.engine.lanes import refuse_loose_arrays, values_of_outer
+from statevar.engine.recordings import refuse_recordings
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, Recipe, is_method
-from statevar.graph.trees import PyTree
 from statevar.pickles import public
 from statevar.transforms.jit import cached_when_eager
 from statevar.transforms.placement import check_axes, mesh_axes, shard
@@ -87,6 +88,7 @@ def shard_map(
 
         jax.make_jaxpr(on_devices(discover, in_specs=(specs,), out_specs=None))(split.arrays)
         staged, _outer = found
+        refuse_recordings(staged.writes, "a shard_map")
         blueprint = staged.blueprint
         refuse_loose_arrays(blueprint.loose.values())
 

@@ -12,11 +12,11 @@ from jax.experimental import checkify as jax_checkify
 from statevar import _jax
 from statevar.core import access
 from statevar.core.access import all_or_nothing
+from statevar.core.structure import PyTree
 from statevar.engine.arguments import Args, Kwargs, Split, as_tuple, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, named, stage
 from statevar.engine.changes import change_modes
 from statevar.graph.callables import Function, Recipe, function_name, is_method
-from statevar.graph.trees import PyTree
 from statevar.pickles import public
 from statevar.runtime.jit_options import chosen_arguments
 from statevar.transforms.jit import cached_when_eager

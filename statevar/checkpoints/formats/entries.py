@@ -35,6 +35,7 @@ class Entry:
         aliases: The other paths of a tied variable.
         key_shape: For typed keys, the shape of the `uint32` data behind each key.
         is_raw: Whether this is what the variable stores, where its class computes another `.value`.
+        meaning: The unit, transform and other fixed data of a constrained or structured variable.
         weak: Whether this was a Python number, which takes its dtype from the target.
     """
 
@@ -45,6 +46,7 @@ class Entry:
     aliases: tuple[str, ...] = ()
     key_shape: tuple[int, ...] = ()
     is_raw: bool = False
+    meaning: str = ""
     weak: bool = False
 
     @property

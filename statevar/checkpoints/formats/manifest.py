@@ -30,7 +30,7 @@ SMALL_FILE_BYTES = 64 << 10
 #: This has room for over a million variables.
 _MOST_BYTES = 256 << 20
 
-_FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape", "is_raw")
+_FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape", "is_raw", "meaning")
 
 
 class Place(NamedTuple):
@@ -116,10 +116,10 @@ def _decode(data: dict[str, Any]) -> Manifest:
     # Nothing is compressed, so the arrays cannot be larger than the files.
     room = sum(size for size, _ in manifest.files.values())
     for row in data["variables"]:
-        path, dtype = _texts([row["path"], row["dtype"]])
+        path, dtype, meaning = _texts([row["path"], row["dtype"], row.get("meaning", "")])
         names = _texts(row.get("kinds", [])), _texts(row.get("aliases", []))
         key_shape, is_raw = _counts(row.get("key_shape", [])), row.get("is_raw") is True
-        entry = Entry(path, _counts(row["shape"]), dtype, *names, key_shape, is_raw)
+        entry = Entry(path, _counts(row["shape"]), dtype, *names, key_shape, is_raw, meaning)
         room -= entry.nbytes
         _require(room >= 0, f"it claims {entry.nbytes} bytes for '{path}', more than is stored")
         _require(path not in manifest.entries, f"it lists '{path}' twice")

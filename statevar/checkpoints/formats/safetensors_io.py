@@ -129,6 +129,7 @@ def _entry(name: str, fields: dict[str, Any], note: dict[str, Any]) -> Entry:
     dtype = _READABLE_DTYPES.get(fields["dtype"], fields["dtype"])
     kinds, aliases = tuple(note.get("kinds", ())), tuple(note.get("aliases", ()))
     entry = Entry(name, tuple(map(int, fields["shape"])), dtype, kinds, aliases)
+    entry = dataclasses.replace(entry, meaning=str(note.get("meaning", "")))
     if rank := len(note.get("key_shape", ())):
         shape, key_shape = entry.shape[:-rank], entry.shape[-rank:]
         return dataclasses.replace(entry, shape=shape, key_shape=key_shape, dtype=note["dtype"])
@@ -146,7 +147,7 @@ def write(path: Path, snapshot: Snapshot, overwrite: bool) -> None:
                 f"'{name}' is spread over several processes, and a safetensors file is written by "
                 "one. Use sv.save, and convert that checkpoint in a single process."
             )
-    fields = ("kinds", "aliases", "key_shape", "dtype")
+    fields = ("kinds", "aliases", "key_shape", "dtype", "meaning")
     notes = {}
     for name, entry in entries.items():
         notes[name] = {field: value for field in fields if (value := getattr(entry, field))}

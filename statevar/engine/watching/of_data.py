@@ -11,6 +11,7 @@ import numpy as np
 
 from statevar.core.attributes import MISSING, attributes, class_attribute
 from statevar.core.settings_key import is_same_setting
+from statevar.core.stored import transform_of
 from statevar.core.user_code import is_users, users_bases
 from statevar.core.variable import Variable
 from statevar.core.watch import Watched
@@ -28,6 +29,7 @@ from statevar.engine.watching.expectations import (
 from statevar.engine.watching.of_code import (
     follow_callable,
     follow_class,
+    look_through,
     passed_on,
     read_class_member,
     uses_as_self,
@@ -55,6 +57,8 @@ def look_into(survey: Survey, found: Found, use: Use) -> None:
             _follow_container(survey, found, use)
         elif callable(value) or hasattr(type(value), "__get__"):
             follow_callable(survey, found, use)
+        elif isinstance(value, Variable) and transform_of(value) is not None:
+            look_through(survey, transform_of(value), ESCAPED)
         _follow_object(survey, found, use)
 
 
@@ -135,7 +139,7 @@ def read_module_attribute(survey: Survey, module: Module, name: str, use: Use) -
     is_own = name in object.__getattribute__(module, "__dict__")
     is_stored = is_own and not hasattr(type(inherited), "__get__")
     step = places.STORED_ATTRIBUTE if is_stored else places.MODULE_ATTRIBUTE
-    survey.read(found, step, name, use, is_polled=False)
+    survey.read(found, step, name, use, is_polled=name in cls._unannounced)
     # A class announces nothing. One guard there serves all its instances.
     if (not is_own or inherited is not MISSING) and users_bases(cls):
         read_class_member(survey, cls, name, UNUSED)

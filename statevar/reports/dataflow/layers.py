@@ -7,12 +7,11 @@ from collections.abc import Iterator
 
 from statevar.core.dtypes import is_key
 from statevar.core.variable import Variable
+from statevar.graph.flax_filters import is_random_stream
 from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target, join
 from statevar.graph.walk import walk
 from statevar.interop.flax_base import FlaxWrapper
-
-_NNX_STREAMS = ("Rngs", "RngStream", "RngState")
 
 
 @dataclasses.dataclass(eq=False)
@@ -99,8 +98,7 @@ def _leads_to(graph: Graph, parent: str, path: str) -> bool:
 
 
 def _counts(member: Variable | Module) -> bool:
-    """False of random streams, which NNX keeps as modules with a key and a counter."""
-    for base in getattr(getattr(member, "nnx_type", None), "__mro__", ()):
-        if base.__module__.startswith("flax.") and base.__name__ in _NNX_STREAMS:
-            return False
-    return isinstance(member, Module) or not is_key(member.dtype)
+    """False of random streams."""
+    if is_random_stream(member):
+        return False
+    return isinstance(member, Module) or bool(member._cell.form) or not is_key(member.dtype)

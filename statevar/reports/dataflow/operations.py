@@ -11,7 +11,7 @@ from typing import Any
 
 from statevar import _jax
 from statevar._jax import jaxprs
-from statevar.reports.dataflow.interception import TAG, TracedCall
+from statevar.reports.dataflow.recorder import TAG, TracedCall
 
 ACTIVATIONS = frozenset(
     """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax mish

@@ -9,18 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from statevar.core.cell import Cell, next_serial
+from statevar.core.cell import Cell
 from statevar.core.user_code import warn
 from statevar.core.variable import TrainVar, Variable
-from statevar.engine.capture import Staged, StagingFrame, stage, uncached
+from statevar.engine.capture import StagingFrame, stage
 from statevar.graph import trees
-from statevar.graph.callables import Function
 from statevar.graph.paths import Target
 from statevar.graph.walk import is_stateful
 from statevar.reports.dataflow.graph import Dataflow, Node
-from statevar.reports.dataflow.interception import Recorder, mapped
 from statevar.reports.dataflow.layers import Structure
 from statevar.reports.dataflow.operations import Flattener, Value
+from statevar.reports.dataflow.recorder import Recorder, mapped
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -58,8 +57,8 @@ def inspect_model(
         recorder.record(structure.root, method, run)
 
     try:
-        with uncached(), recorder.active(type(module) for module, _ in structure.modules.values()):
-            staged = _stage_afresh(forward, [leaf for _, leaf in arrays])
+        with recorder.intercepting(module for module, _ in structure.modules.values()):
+            staged, _ = stage(forward, [leaf for _, leaf in arrays], StagingFrame(commits=False))
     except Exception as error:
         if any(type(x) in (tuple, list) and x and {*map(type, x)} == {int} for x in inputs):
             error.add_note("To give a shape as an input, pass jax.ShapeDtypeStruct(shape, dtype).")
@@ -88,18 +87,6 @@ def inspect_model(
     flattener = Flattener(recorder.calls)
     flattener.run(staged.jaxpr, values)
     return structure, Dataflow(flattener.operations, starts, depth)
-
-
-def _stage_afresh(forward: Function, arrays: list[Any]) -> Staged:
-    found: list[Staged] = []
-
-    def run() -> None:
-        found.append(stage(forward, arrays, StagingFrame(commits=False))[0])
-
-    # JAX's caches go by the named axes in scope. Under a new one, no cached trace can hide a layer
-    # call, and no marked trace is ever used again.
-    jax.make_jaxpr(run, axis_env=[(f"statevar_report_{next_serial()}", 1)])()
-    return found[0]
 
 
 def _named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:

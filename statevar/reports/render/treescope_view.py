@@ -9,6 +9,7 @@ import treescope.repr_lib
 
 from statevar.core.attributes import attributes
 from statevar.core.convert import Placeholder
+from statevar.core.forms import Form
 from statevar.core.frames import current_frame, peek
 from statevar.core.variable import Variable
 from statevar.core.view import VariableView
@@ -31,9 +32,11 @@ def _variable_fields(variable: Variable) -> dict[str, Any]:
     if isinstance(variable, VariableView):
         return {"origin": variable.origin, "index": variable.index}
     # Peeking is no read: looking at a variable joins no stack, and is allowed under plain JAX.
-    binding = peek(variable._cell, current_frame())
-    value = binding.shared()
-    if isinstance(value, Placeholder):
-        value = value.leaf
-    axes = {"batch_axis": binding.layout.batch_axis, "axis_names": binding.layout.axis_names}
-    return {"value": value} | {name: given for name, given in axes.items() if given is not None}
+    form = variable._cell.form or Form(None, None)
+    arrays = []
+    for part in variable._cell.parts:
+        value = peek(part, current_frame()).shared()
+        arrays.append(value.leaf if isinstance(value, Placeholder) else form.presented(value))
+    batch_axis, axis_names, _ = variable._layout
+    given = {"transform": form.transform, "batch_axis": batch_axis, "axis_names": axis_names}
+    return {"value": form.stored(arrays)} | {k: x for k, x in given.items() if x is not None}

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from statevar.graph.trees import PyTree
-from statevar.graph.walk import STATEFUL
+from statevar.core.arraylike import ArrayLike
+from statevar.core.watch import Watched
 
+#: Nested lists, tuples, dicts and registered classes, with anything as leaves.
+PyTree: TypeAlias = Any
 KeyOrder: TypeAlias = tuple[Hashable, ...]
 TreeDef: TypeAlias = Any
 
@@ -43,7 +45,9 @@ class Structure(NamedTuple):
         return self.builder()(leaves)
 
 
-def flatten(value: PyTree, leaf_types: tuple[type, ...] = STATEFUL) -> tuple[list[Any], Structure]:
+def flatten(
+    value: PyTree, leaf_types: tuple[type, ...] = (ArrayLike, Watched)
+) -> tuple[list[Any], Structure]:
     """The leaves and the structure. By default, a module or variable is one leaf."""
     key_orders = []
 

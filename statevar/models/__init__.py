@@ -1,0 +1,1 @@
+"""Operations on whole models: selecting, copying, freezing, swapping and looking inside."""

@@ -1,0 +1,168 @@
+"""`capture`: the outputs of a model's layers, as a result of the function that calls them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+
+from statevar.core import access
+from statevar.core.arraylike import unwrap
+from statevar.core.cell import next_serial
+from statevar.core.convert import Placeholder
+from statevar.core.frames import current_trace
+from statevar.core.structure import PyTree, Structure, flatten, map_in_order
+from statevar.core.variable import Variable
+from statevar.core.watch import WatchState
+from statevar.engine.recordings import Recording
+from statevar.errors import TraceError
+from statevar.graph.filters import Filter, check_filters, warn_of_idle_filters
+from statevar.graph.flax_filters import is_random_stream
+from statevar.graph.module import Module
+from statevar.graph.paths import Graph, Target, join
+from statevar.models.interception import Interceptor, LayerCall, Run
+from statevar.models.selecting import layer_test, module_tests, selects
+from statevar.pickles import public
+from statevar.transforms.wrapper import api_boundary, require_callable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Edit = Callable[[str, Any], Any]
+
+
+@public
+def capture(
+    fn: Callable[P, R], target: Target, *filters: Filter, edit: Edit | None = None
+) -> Callable[P, tuple[R, dict[str, list[Any]]]]:
+    """Turn `fn` into `g(*args) -> (output, {path: [the layer's output at each call]})`.
+
+    It has the selected layers that were called, and whatever Flax layers `sow`. Of a module with no
+    `__call__`, the public methods count as calls.
+
+    Args:
+        fn: A function that runs the model, or the model itself.
+        target: The model, from which paths start.
+        *filters: As in `modules`. They also select among the layers inside a Linen module.
+        edit: `edit(path, output)` gives what a selected layer is to return in place of `output`,
+            or None to leave that. What it gives is also what is captured.
+
+    Examples:
+        >>> from flax import nnx
+        >>> model = sv.from_nnx(nnx.Sequential(nnx.Linear(2, 3, rngs=nnx.Rngs(0)), jnp.sum))
+        >>> silenced = sv.capture(model, model, nnx.Linear, edit=lambda path, y: 0 * y)
+        >>> total, seen = silenced(jnp.ones(2))
+        >>> print(total, [y.shape for y in seen["layers.0"]])
+        0.0 [(3,)]
+    """
+    require_callable(fn, "capture")
+    check_filters(filters)
+    if edit is not None and not callable(edit):
+        raise TypeError(f"edit must be a function of (path, output), but got {edit!r:.60}.")
+
+    @api_boundary
+    @functools.wraps(fn, updated=())
+    def capturing(*args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, list[Any]]]:
+        graph = Graph(target)
+        collector = _Collector(graph, filters, edit)
+        with collector.intercepting(graph.modules.values()):
+            output = fn(*args, **kwargs)
+        return output, collector.finish()
+
+    return capturing
+
+
+class _Output(NamedTuple):
+    """One run of a layer's Python code. In a loop it stands for a call at each step."""
+
+    path: str
+    made: int
+    structure: Structure
+    #: With a `Recording` for each array that has to pass out of a transform.
+    leaves: list[Any]
+
+    def calls(self) -> Iterator[tuple[tuple[int, ...], str, PyTree]]:
+        recordings = [leaf for leaf in self.leaves if isinstance(leaf, Recording)]
+        if not recordings:
+            yield (self.made,), self.path, self.structure.unflatten(self.leaves)
+            return
+        arrays = {recording: access.read_raw(recording) for recording in recordings}
+        if any(isinstance(array, Placeholder) for array in arrays.values()):
+            return  # that trace was thrown away, as by `eval_shape`
+        for when, index in recordings[0].calls():
+            leaves = [arrays[x][index] if isinstance(x, Recording) else x for x in self.leaves]
+            yield when, self.path, self.structure.unflatten(leaves)
+
+
+class _Collector(Interceptor):
+    takes_sown = True
+
+    def __init__(self, graph: Graph, filters: Sequence[Filter], edit: Edit | None) -> None:
+        self._graph, self._filters, self._edit = graph, filters, edit
+        self._paths = {id(module): path for path, module in graph.modules.items()}
+        self._tests = module_tests(graph)
+        self._running: list[LayerCall] = []
+        self._outputs: list[_Output] = []
+        self._birth = WatchState()
+
+    def on_call(self, call: LayerCall, run: Run) -> PyTree:
+        if id(call.module) not in self._paths or not self._is_a_call(call):
+            return run()
+        path = self._path(call.module, call.path)
+        if call.path:
+            self._tests[path] = functools.partial(layer_test, call.linen_layer, [path])
+        self._running.append(call)
+        try:
+            output = run()
+        finally:
+            self._running.pop()
+        is_result = call.method == "__call__" or not isinstance(output, Module | None)
+        if is_result and selects(self._filters, self._tests[path]):
+            edited = None if self._edit is None else self._edit(path, output)
+            output = output if edited is None else edited
+            self._keep(path, output)
+        return output
+
+    def _is_a_call(self, call: LayerCall) -> bool:
+        """A helper method is not, and neither is the `__call__` of a base class."""
+        if is_random_stream(call.module) or (call.method != "__call__" and callable(call.module)):
+            return False
+        outer = self._running[-1] if self._running else None
+        if outer is None or outer.module is not call.module or outer.path != call.path:
+            return True
+        return call.method == "__call__" and call.owner is outer.owner and not call.path
+
+    def on_sown(self, module: Module, path: str, value: PyTree) -> None:
+        if id(module) in self._paths:
+            self._keep(self._path(module, path), value)
+
+    def _path(self, module: Module, below: str) -> str:
+        return join(self._paths[id(module)], below) if below else self._paths[id(module)]
+
+    def _keep(self, path: str, output: PyTree) -> None:
+        leaves, structure = flatten(map_in_order(unwrap, output, (Variable,)))
+        if current_trace() is not self._started_in[1]:
+            leaves = [self._recorded(path, x) if isinstance(x, jax.Array) else x for x in leaves]
+        self._outputs.append(_Output(path, next_serial(), structure, leaves))
+
+    def _recorded(self, path: str, array: jax.Array) -> Recording:
+        recording = Recording(path, array, self._birth)
+        try:
+            access.write_all([recording], [array], check=False)
+        except TraceError:
+            raise TraceError(
+                f"Cannot capture {recording}, which is computed under a transform of JAX's or "
+                "Flax's own, such as jax.jit, nnx.scan or nn.remat. Use statevar's transform "
+                "there, or select only layers outside it."
+            ) from None
+        return recording
+
+    def finish(self) -> dict[str, list[PyTree]]:
+        warn_of_idle_filters(self._filters, self._tests)
+        calls = [call for output in self._outputs for call in output.calls()]
+        found: dict[str, list[PyTree]] = {}
+        for _, path, output in sorted(calls, key=lambda call: call[0]):
+            found.setdefault(path, []).append(output)
+        return found

@@ -1,0 +1,114 @@
+"""`temporarily`: other values for some variables, for the length of a block."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from statevar import _jax
+from statevar.core import access
+from statevar.core.cell import Binding, Cell, buffer_lock
+from statevar.core.frames import Frame, current_frame, current_trace, peek
+from statevar.core.stored import as_stored
+from statevar.core.variable import Variable
+from statevar.core.view import root_of
+from statevar.errors import MismatchError
+from statevar.graph.paths import Graph, Target
+from statevar.graph.walk import is_container, is_stateful, walk
+from statevar.models.selecting import refuse_views
+from statevar.pickles import public
+
+
+@public
+@contextlib.contextmanager
+def temporarily(target: Target, values: Any = None) -> Iterator[None]:
+    """Give the target's variables their old values back after a block. Others keep their writes.
+
+    Args:
+        target: A variable, a module or a container of them.
+        values: What they hold at the start of the block: another target with the same paths, or a
+            dict by path, as `dict_data()` gives. A dict may leave some out.
+
+    Examples:
+        >>> w, calls = sv.TrainVar(1.0), sv.Variable(0.0)
+        >>> with sv.temporarily({"w": w}, {"w": 5.0}):
+        ...     calls += w
+        >>> print(w.value, calls.value)
+        1.0 5.0
+    """
+    refuse_views(target, "temporarily")
+    graph = Graph(target)
+    cells = [part for variable in graph.variables.values() for part in variable._cell.parts]
+    given = {} if values is None else _by_variable(graph, target, values)
+    new = {variable._cell: as_stored(variable, value) for variable, value in given.items()}
+    is_eager = current_frame() is None and current_trace() is _jax.EAGER
+    # Outside transforms the variables really change, so that steps keep their warm path and other
+    # threads see the values. Inside, a frame also lets each lane of a `vmap` have its own.
+    with _restoring(cells) if is_eager else _TemporaryFrame(cells, list(new)):
+        access.write_all(new, new.values())
+        yield
+
+
+@contextlib.contextmanager
+def _restoring(cells: list[Cell]) -> Iterator[None]:
+    with buffer_lock:
+        old = [access.read_raw(cell) for cell in cells]
+    try:
+        yield
+    finally:
+        access.write_all(cells, old, check=False)
+
+
+class _TemporaryFrame(Frame):
+    commits = False
+
+    def __init__(self, cells: list[Cell], assigned: list[Cell]) -> None:
+        super().__init__()
+        self._cells = set(cells)
+        for cell in assigned:
+            for part in cell.parts:  # its old value is never read
+                outer = peek(part, self.parent)
+                self.bindings[part] = Binding(None, outer.aval, outer.layout)
+
+    def takes(self, cell: Cell) -> bool:
+        return cell in self._cells
+
+
+def _by_variable(graph: Graph, target: Target, values: Any) -> dict[Variable, Any]:
+    """`values` may have more paths than the target, or as a dict fewer, but not both."""
+    is_dict = isinstance(values, Mapping)
+    if isinstance(target, Variable) and not (is_dict and values.keys() == graph.variables.keys()):
+        return {root_of(target): values}
+    found: dict[Variable, Any] = {}
+    if _is_nested_target(values):
+        other = Graph(values)
+        for variable in graph.variables.values():
+            twins = [v for path in graph.paths_of(variable) if (v := other.find(path)) is not None]
+            found |= {variable: twins[0]} if twins else {}
+        unknown = [path for path in other.variables if graph.find(path) is None]
+        may_lack = False
+    elif is_dict:
+        by_path = {str(path): value for path, value in values.items()}
+        found = {v: x for path, x in by_path.items() if (v := graph.find(path)) is not None}
+        unknown = [path for path in by_path if graph.find(path) is None]
+        may_lack = not unknown
+    else:
+        raise TypeError(
+            f"values must be a dict by path or another target, but got {type(values).__name__}."
+        )
+    missing = [path for path, variable in graph.variables.items() if variable not in found]
+    if missing and not may_lack:
+        raise MismatchError(
+            f"The values do not match the target: they lack {missing[:5]}"
+            + (f", and have {unknown[:5]}" if unknown else "")
+            + ". For a part of a model, pass sv.variables(model, filter) as the target."
+        )
+    return found
+
+
+def _is_nested_target(values: Any) -> bool:
+    """False of a flat dict, whose keys are paths already."""
+    items = values.values() if isinstance(values, Mapping) else [values]
+    nested = [item for item in items if not isinstance(item, Variable)]
+    return any(is_stateful(visit.node) for visit in walk(nested, is_container))
