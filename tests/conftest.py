@@ -7,6 +7,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 _OPTIMIZED = (
     "examples",
     "test_checkpoint",
+    "test_control_flow",
     "test_model_files",
     "test_pack_math",
     "test_shipping",

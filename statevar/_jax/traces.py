@@ -112,3 +112,9 @@ def derivative_rules(obj: object) -> list[object]:
     if isinstance(obj, jax.custom_vjp):
         return [obj.fwd, obj.bwd]
     return []
+
+
+def is_nan_error(error: Exception) -> bool:
+    """Whether `jax.debug_nans` raised it. From a nested `jit`, JAX 0.10 lets its own class out."""
+    is_internal = type(error).__name__ == "InternalFloatingPointError"
+    return is_internal or isinstance(error, FloatingPointError)

@@ -105,7 +105,7 @@ def plan(
 
 def _parts_by_path(graph: Graph) -> dict[str, Cell]:
     """The arrays of constrained and structured variables, under all their paths."""
-    parts = {}
+    parts: dict[str, Cell] = {}
     for variable in graph.variables.values():
         for path in graph.paths_of(variable) if variable._cell.form else ():
             parts |= {path_of_part(path, part): part for part in variable._cell.parts}

@@ -52,11 +52,18 @@ def set_attributes(obj: object, values: Mapping[str, object]) -> None:
         object.__setattr__(obj, name, value)
 
 
+class MethodStandIn:
+    """Takes the place of a method on its class for a while. Guards look through it."""
+
+    method: Any
+
+
 def class_attribute(cls: type, name: str) -> Any:
     """What the class or a base defines as `name`, or `MISSING`. No descriptor runs."""
     for base in cls.__mro__:
         if name in vars(base):
-            return vars(base)[name]
+            member = vars(base)[name]
+            return member.method if isinstance(member, MethodStandIn) else member
     return MISSING
 
 

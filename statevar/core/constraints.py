@@ -62,7 +62,7 @@ class positive(Bounds):
     def forward(self, raw: jax.Array) -> jax.Array:
         """The value for a raw one."""
         lower = np.asarray(self.lower, raw.dtype)
-        return _inside(lower + jax.nn.softplus(raw), lower, np.asarray(math.inf, raw.dtype))
+        return _inside(jax.nn.softplus(raw) + lower, lower, np.asarray(math.inf, raw.dtype))
 
     def inverse(self, value: jax.Array) -> jax.Array:
         """The raw value for a value."""

@@ -21,7 +21,7 @@ from statevar.core.attributes import attributes
 from statevar.core.constraints import Bijector, constrained, transform_name
 from statevar.core.quantities import is_quantity, unit_name, unit_of
 from statevar.core.settings_key import equality_key
-from statevar.core.structure import PyTree, Structure, flatten
+from statevar.core.structure import PyTree, Structure, TreeDef, flatten
 from statevar.errors import DTypeError
 
 
@@ -109,6 +109,8 @@ class Form:
             return [value]
         try:
             return self._leaves(value, subject)
+        except DTypeError:
+            raise
         except ValueError:
             raise DTypeError(
                 f"The value for {subject} must have the structure {self.structure.tree}, but has "
@@ -120,6 +122,7 @@ class Form:
         structure: Any = self.structure
         if not any(self.units):
             return structure.tree.flatten_up_to(value)
+        around: TreeDef
         wanted, around = jax.tree.flatten(self.skeleton(), is_quantity)
         pairs = zip(around.flatten_up_to(value), wanted, strict=True)
         converted = [_in_unit(unwrap(node), unit_of(like), subject) for node, like in pairs]
@@ -190,7 +193,8 @@ def _settings(node: PyTree, position: int) -> list[str]:
     if is_quantity(node):
         return [f"unit {unit_name(node) or 1}"]
     found = []
-    if not isinstance(node, dict | list | tuple) and (data := jax.tree.structure(node).node_data()):
+    tree: TreeDef = jax.tree.structure(node)
+    if not isinstance(node, dict | list | tuple) and (data := tree.node_data()):
         cls, fixed = data
         found.append(re.sub(" at 0x[0-9a-f]+", "", f"{cls.__name__} {fixed or ''}".strip()))
     for _, child in _children(node) or ():

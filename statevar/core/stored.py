@@ -35,7 +35,7 @@ def array_variables(variables: Mapping[str, Variable]) -> dict[str, Variable]:
     return found
 
 
-def path_of_part(path: str, part: Cell) -> str:
+def path_of_part(path: str, part: object) -> str:
     label = getattr(part, "label", "")
     return f"{path}.{label}" if label else path
 
@@ -46,7 +46,7 @@ def _handle(part: Cell) -> Variable:
     return handle
 
 
-def whole_of(array_variable: Variable) -> Variable:
+def whole_of(array_variable: Variable) -> Any:
     """The user's variable that one of `array_variables` is, or is part of."""
     return array_variable._cell.variable()
 

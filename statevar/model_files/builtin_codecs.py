@@ -162,4 +162,4 @@ def is_method_name(name: str) -> bool:
 
 def quantity(cls: Any, magnitude: Any, unit: str) -> Any:
     """The constructor only parses the unit. It might convert the magnitude, or copy it."""
-    return jax.tree.structure(cls(1.0, unit=unit)).unflatten([magnitude])
+    return jax.tree.map(lambda _: magnitude, cls(1.0, unit=unit))

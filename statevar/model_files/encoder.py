@@ -19,6 +19,7 @@ from statevar.core.quantities import is_quantity, unit_of
 from statevar.core.settings_key import is_bound_method
 from statevar.core.stack import VariableStack
 from statevar.core.stored import array_variables, is_abstract, presents_another_value, whole_of
+from statevar.core.structure import flatten
 from statevar.core.variable import Variable
 from statevar.core.view import RawView, VariableView
 from statevar.errors import CheckpointError, ShapeError, StateError
@@ -241,15 +242,15 @@ class Encoder:
             return {"$bytearray": builtin_codecs.encode_value(bytes(obj))["$bytes"]}
         if isinstance(obj, list | tuple | dict | set | frozenset | collections.deque):
             return self._container(obj)
-        if callable(obj) and (node := self._callable(obj)):
-            return node
+        if callable(obj) and (called := self._callable(obj)):
+            return called
         return self._object(obj)
 
     def _quantity(self, quantity: Any) -> Node:
         """The unit goes as text, since libraries keep theirs in registries and compare by id."""
         (magnitude,), unit = jax.tree.leaves(quantity), str(unit_of(quantity))
         twin = builtin_codecs.quantity(type(quantity), magnitude, unit)
-        if jax.tree.structure(twin) != jax.tree.structure(quantity):
+        if flatten(twin)[1] != flatten(quantity)[1]:
             raise ValueError(f"its unit is not known by its name, {unit}. Convert it, {_USE_CODEC}")
         node = {"$quantity": self._class_name(type(quantity)), "$unit": unit}
         return self._fields(node, magnitude=magnitude)

@@ -90,6 +90,7 @@ _HOMES = (
     "distrax",
     "unxt",
 )
+_CONSTRAINTS = "numpyro.distributions.constraints"
 _BASES = (Module, Variable, VarList, VarDict)
 
 
@@ -101,6 +102,9 @@ def name_of(obj: Any) -> str | None:
     for home in _HOMES if isinstance(short, str) else ():
         if getattr(sys.modules.get(home), "__dict__", {}).get(short) is obj:
             return f"{home}.{short}"
+    if type(obj).__module__ == _CONSTRAINTS:  # NumPyro compares these by identity
+        constants = vars(sys.modules[_CONSTRAINTS]).items()
+        return next((f"{_CONSTRAINTS}.{name}" for name, one in constants if one is obj), None)
     name = f"{getattr(obj, '__module__', None)}.{getattr(obj, '__qualname__', short)}"
     if isinstance(obj, type):
         # A class that a notebook has since defined again is still meant by its name.

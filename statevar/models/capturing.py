@@ -18,7 +18,7 @@ from statevar.core.variable import Variable
 from statevar.core.watch import WatchState
 from statevar.engine.recordings import Recording
 from statevar.errors import TraceError
-from statevar.graph.filters import Filter, check_filters, warn_of_idle_filters
+from statevar.graph.filters import Filter, check_filters, glob_matches, warn_of_idle_filters
 from statevar.graph.flax_filters import is_random_stream
 from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target, join
@@ -100,7 +100,8 @@ class _Collector(Interceptor):
     takes_sown = True
 
     def __init__(self, graph: Graph, filters: Sequence[Filter], edit: Edit | None) -> None:
-        self._graph, self._filters, self._edit = graph, filters, edit
+        self._filters, self._edit = filters, edit
+        self._linen_paths: set[str] = set()
         self._paths = {id(module): path for path, module in graph.modules.items()}
         self._tests = module_tests(graph)
         self._running: list[LayerCall] = []
@@ -112,14 +113,15 @@ class _Collector(Interceptor):
             return run()
         path = self._path(call.module, call.path)
         if call.path:
-            self._tests[path] = functools.partial(layer_test, call.linen_layer, [path])
+            self._linen_paths.add(path)
         self._running.append(call)
         try:
             output = run()
         finally:
             self._running.pop()
         is_result = call.method == "__call__" or not isinstance(output, Module | None)
-        if is_result and selects(self._filters, self._tests[path]):
+        test = functools.partial(layer_test, call.linen_layer, [path])
+        if is_result and selects(self._filters, test if call.path else self._tests[path]):
             edited = None if self._edit is None else self._edit(path, output)
             output = output if edited is None else edited
             self._keep(path, output)
@@ -160,9 +162,15 @@ class _Collector(Interceptor):
         return recording
 
     def finish(self) -> dict[str, list[PyTree]]:
-        warn_of_idle_filters(self._filters, self._tests)
+        # Only the paths of Linen's layers are kept, since the layers themselves hold tracers.
+        of_linen = {path: functools.partial(_may_match, path) for path in self._linen_paths}
+        warn_of_idle_filters(self._filters, self._tests | of_linen)
         calls = [call for output in self._outputs for call in output.calls()]
         found: dict[str, list[PyTree]] = {}
         for _, path, output in sorted(calls, key=lambda call: call[0]):
             found.setdefault(path, []).append(output)
         return found
+
+
+def _may_match(path: str, given: object) -> bool:
+    return not isinstance(given, str) or glob_matches(given, [path])

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import jax
 
 from statevar import _jax
+from statevar.core.attributes import MethodStandIn
 from statevar.core.frames import current_frame, current_trace, under_plain_jax
 from statevar.core.structure import PyTree
 from statevar.engine.capture import uncached
@@ -107,7 +108,7 @@ def _has_layer_code(cls: type) -> bool:
     return cls not in Module.__mro__ and (issubclass(cls, Module) or not is_standard)
 
 
-class _Tap:
+class _Tap(MethodStandIn):
     """Stands in for a method while any thread intercepts. Other threads get the method itself."""
 
     def __init__(self, cls: type, name: str, method: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -19,7 +20,7 @@ from statevar.core.cell import Layout
 from statevar.core.composite import first_arrays
 from statevar.core.construction import first_array
 from statevar.core.forms import Form
-from statevar.core.settings_key import settings_key, usual_parts
+from statevar.core.settings_key import equality_key, settings_key, usual_parts
 from statevar.core.stored import is_abstract, presents_another_value, transform_of
 from statevar.core.structure import PyTree
 from statevar.core.variable import Variable
@@ -152,14 +153,14 @@ def _require_alike(first: Graph, other: Graph, number: int) -> None:
     for path in ours | theirs:
         if ours.get(path) != theirs.get(path):
             raise MismatchError(
-                f"Cannot stack members 0 and {number}, which differ at {path or 'the root'!r}. They "
-                "need the same classes, ties, shapes, dtypes and plain attributes. Hold a setting "
-                "that differs in an sv.Parameter."
+                f"Cannot stack members 0 and {number}, which differ at {path or 'the root'!r}. "
+                "They need the same classes, ties, shapes, dtypes and plain attributes. Hold a "
+                "setting that differs in an sv.Parameter."
             )
 
 
-def _description(graph: Graph) -> dict[str, Hashable]:
-    found: dict[str, Hashable] = {}
+def _description(graph: Graph) -> dict[str, object]:
+    found: dict[str, object] = {}
     for path, variable in graph.variables.items():
         avals = [access.typed(part).aval for part in variable._cell.parts]
         form = variable._cell.form or Form(None, None)
@@ -192,6 +193,8 @@ def _by_content(setting: object) -> Hashable:
         if (parts := usual_parts(item)) is not None:
             return parts
         own = attributes(item)
+        if dataclasses.is_dataclass(item):  # a Linen module also has a serial number
+            own = {field.name: own.get(field.name) for field in dataclasses.fields(item)}
         return held_by(item) or [*own, *own.values()] or None
 
     def key_of(item: Any) -> object:
@@ -200,7 +203,7 @@ def _by_content(setting: object) -> Hashable:
         has_no_content = (
             type(item).__dictoffset__ and not callable(item) and not hasattr(item, "shape")
         )
-        return type(item) if is_stateful(item) or has_no_content else id(item)
+        return type(item) if is_stateful(item) or has_no_content else equality_key(item)
 
     return settings_key(setting, key_of, parts_of)
 

@@ -13,10 +13,13 @@ from statevar import _jax
 from statevar.core.variable import Variable
 from statevar.graph.paths import Target
 from statevar.pickles import pickled_as, public
+from statevar.reports.counts import traits
 from statevar.reports.dataflow.captions import caption
+from statevar.reports.dataflow.folding import folded
 from statevar.reports.dataflow.graph import Dataflow, Node
 from statevar.reports.dataflow.layers import Layer, Structure
 from statevar.reports.dataflow.operations import Call
+from statevar.reports.dataflow.state import short_names
 from statevar.reports.dataflow.tracing import inspect_model
 from statevar.reports.render.tables import printable, size_text
 
@@ -41,6 +44,8 @@ _COLOURS = {
 _SHAPES = {"input": "oval", "output": "oval", "weight": "note"}
 _CLUSTER_COLOURS = ("#f6f7f9", "#eaedf2")
 _FONT = "Helvetica"
+_CARRIED = {"style": "dashed", "color": "#b2502d", "fontcolor": "#b2502d"}
+_MOST_NAMES = 4
 
 
 @pickled_as("plot")
@@ -82,6 +87,8 @@ def plot_network(
     kwargs: Mapping[str, Any] | None = None,
 ) -> graphviz.Digraph:
     """Draw the dataflow of a model. A notebook shows the result, and `.render()` writes a file.
+
+    A box says which variables it writes, and dashed edges carry them to the next step.
 
     Args:
         model: As in `summary`.
@@ -128,6 +135,21 @@ def _type_text(aval: _jax.Aval | Variable) -> str:
     return f"{size_text(aval.shape)} {aval.dtype}" if hasattr(aval, "shape") else str(aval)
 
 
+def _variable_text(variable: Variable) -> str:
+    like = [_type_text(variable)] if hasattr(variable, "shape") else []
+    return ", ".join(like + traits(variable))
+
+
+def _names(paths: list[str], writer: Node) -> list[str]:
+    names = short_names(list(dict.fromkeys(paths)), writer.call.layer.path if writer.call else "")
+    more = len(names) - _MOST_NAMES
+    return names if more <= 1 else [*names[:_MOST_NAMES], f"{more} more"]
+
+
+def _writes_text(node: Node) -> str:
+    return "writes " + ", ".join(_names(node.writes, node)) if node.writes else ""
+
+
 def _title(call: Call) -> str:
     """The call's type, with its method and how often it runs within the call around it."""
     method = "" if call.traced.method == "__call__" else f".{call.traced.method}"
@@ -166,11 +188,11 @@ class _Drawing:
                 if id(variable) not in drawn:
                     drawn.add(id(variable))
                     path = structure.parameters[id(variable)]
-                    self._node(self._graph, variable, "weight", path, _type_text(variable))
+                    self._node(self._graph, variable, "weight", path, _variable_text(variable))
                 self._edge(shown, variable, style="dotted", arrowhead="none")
 
     def add_dataflow(self, flow: Dataflow, hide_weights: bool) -> None:
-        nodes = [node for node in flow.nodes if not (hide_weights and node.role == "weight")]
+        nodes = [n for n in folded(flow.nodes) if not (hide_weights and n.role == "weight")]
         homes = {node: _home(node) for node in nodes}
         for node in reversed(nodes):  # a weight sits beside the first node that uses it
             homes |= {s: homes[node] for s in node.sources if s.role == "weight" and s in homes}
@@ -187,9 +209,15 @@ class _Drawing:
                     self._edge(source, node, label=_label(f"  {_type_text(aval)}  "))
                 elif not hide_weights:
                     self._edge(source, node, style="dotted")
-            for source, aval in node.carried.items():
-                label = _label(" " + _type_text(aval), " last step")
-                self._edge(source, node, label=label, style="dashed", constraint="false")
+            for source in {**node.carried, **node.through}:
+                self._carried_edge(source, node)
+
+    def _carried_edge(self, source: Node, node: Node) -> None:
+        """It is labelled with the variables that carry it, or else with the type of the array."""
+        names = _names(list(node.through.get(source, ())), source)
+        lines = names or [_type_text(node.carried[source]), "last step"]
+        label = _label(*(f" {line} " for line in lines))
+        self._edge(source, node, label=label, constraint="false", **_CARRIED)
 
     def _fill(
         self,
@@ -215,7 +243,19 @@ class _Drawing:
             elif member.role == "layer":
                 kind, lines = ("block", []) if member.call in flow.hidden else caption(member)
                 heading = f"{member.name} ({_title(member.call)})".lstrip()
-                self._node(graph, member, kind, heading, *lines)
+                self._node(graph, member, kind, heading, *lines, _writes_text(member))
+            elif member.role == "folded":
+                kind, lines = caption(member)
+                heading = _title(member.call) if member.writes and home is None else ""
+                self._node(
+                    graph,
+                    member,
+                    kind,
+                    heading,
+                    *lines,
+                    _writes_text(member),
+                    style="rounded,filled",
+                )
             elif member.role == "operation":
                 kind, lines = caption(member)
                 self._node(graph, member, kind, member.name, *lines, style="rounded,filled")

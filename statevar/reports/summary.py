@@ -9,17 +9,23 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from statevar.core.variable import TrainVar, Variable
+from statevar.core.variable import Variable
 from statevar.graph.paths import Target
+from statevar.graph.variable_attributes import is_frozen
 from statevar.pickles import pickled_as, public
+from statevar.reports.counts import amount, traits
 from statevar.reports.dataflow.graph import Dataflow, Node
 from statevar.reports.dataflow.layers import Layer, Structure
 from statevar.reports.dataflow.operations import Call
 from statevar.reports.dataflow.tracing import inspect_model
-from statevar.reports.render.tables import Report, Table, natural_bytes
+from statevar.reports.render.tables import Report, Table, cell_text, natural_bytes
 
-_HEADER = ("Layer (type)", "Output Shape", "Param #", "Previous Layer")
-_POSITIONS = (0.36, 0.58, 0.72, 1.0)
+_HEADER = ("Layer (type)", "Output Shape", "Param #", "FLOPs", "Previous Layer")
+_FLOPS_COLUMN = _HEADER.index("FLOPs")
+#: Where the columns end, with the one for FLOPs and without.
+_POSITIONS = (0.3, 0.48, 0.65, 0.79, 1.0)
+_POSITIONS_WITHOUT_FLOPS = (0.36, 0.58, 0.72, 1.0)
+_MOST_DESCRIBED = 20
 #: More sources than this are abbreviated in the table, if an earlier row has most of them.
 _MOST_SOURCES = 4
 
@@ -41,6 +47,9 @@ class Row:
         call: Which call of this layer it is, from 1.
         repeats: How often the call runs, under `scan` and `vmap`.
         depth: How many layers it is inside.
+        frozen_params: How many of `params` are frozen.
+        flops: Its floating-point operations that no other row has counted, over all its repeats.
+            None if it was not called.
     """
 
     path: str
@@ -54,12 +63,19 @@ class Row:
     call: int = 1
     repeats: int = 1
     depth: int = 0
+    frozen_params: int = 0
+    flops: int | None = None
 
 
 @pickled_as("summary")
 @dataclasses.dataclass(repr=False)
 class Summary(Report):
-    """What `summary` found. It prints as a table. Tied variables count once."""
+    """What `summary` found. It prints as a table. Tied variables count once.
+
+    Attributes:
+        total_flops: Of the whole call, or None if there were no inputs.
+        traits: By path, the structure, transform and prior of each variable that has any.
+    """
 
     rows: list[Row]
     total_params: int
@@ -68,6 +84,9 @@ class Summary(Report):
     trainable_bytes: int
     #: The `Previous Layer` of each row, which tells the calls of one layer apart.
     _sources: list[str]
+    frozen_params: int = 0
+    total_flops: int | None = None
+    traits: Mapping[str, str] | None = None
 
     @property
     def non_trainable_params(self) -> int:
@@ -77,18 +96,33 @@ class Summary(Report):
     def non_trainable_bytes(self) -> int:
         return self.total_bytes - self.trainable_bytes
 
-    def table(self) -> Table:
-        cells = [
-            [_title(row), _shape_text(row), _params_text(row), sources]
-            for row, sources in zip(self.rows, self._sources, strict=True)
-        ]
+    def table(self, with_flops: bool = True) -> Table:
+        lines: list[Sequence[str]] = [_HEADER]
+        for row, sources in zip(self.rows, self._sources, strict=True):
+            flops = cell_text(row.flops)
+            lines.append([_title(row), _shape_text(row), _params_text(row), flops, sources])
+        if self.total_flops is not None and with_flops:
+            return Table(_HEADER, lines[1:], (2, _FLOPS_COLUMN), self._footer())
+        header, *cells = [[*line[:_FLOPS_COLUMN], *line[_FLOPS_COLUMN + 1 :]] for line in lines]
+        return Table(header, cells, (2,), self._footer())
+
+    def _footer(self) -> list[str]:
         totals = [
             ("Total", self.total_params, self.total_bytes),
             ("Trainable", self.trainable_params, self.trainable_bytes),
             ("Non-trainable", self.non_trainable_params, self.non_trainable_bytes),
         ]
-        footer = [f"{what} params: {n:,} ({natural_bytes(size)})" for what, n, size in totals]
-        return Table(_HEADER, cells, (2,), footer)
+        lines = [f"{what} params: {n:,} ({natural_bytes(size)})" for what, n, size in totals]
+        if self.frozen_params:
+            lines[-1] += f", of which {self.frozen_params:,} are frozen"
+        if self.total_flops is not None:
+            lines.append(f"Total FLOPs: {self.total_flops:,}")
+        described = [f"{path}: {text}" for path, text in (self.traits or {}).items()]
+        if len(described) > _MOST_DESCRIBED:
+            described[_MOST_DESCRIBED:] = [
+                f"and {len(described) - _MOST_DESCRIBED} more in .traits"
+            ]
+        return lines + described
 
 
 @public
@@ -99,7 +133,7 @@ def summary(
     method: str | None = None,
     kwargs: Mapping[str, Any] | None = None,
 ) -> Summary:
-    """A row for each layer call, and the counts of parameters. No variable changes.
+    """A row for each layer call, with its parameters and FLOPs. No variable changes.
 
     Args:
         model: A module. It may be abstract, from `eval_shape`.
@@ -129,17 +163,23 @@ def summary(
             held.update({id(variable): variable for variable in layer.variables})
         rows[key].shared_params = _count(v for i, v in held.items() if i in counted)
         rows[key].params = _count(held.values()) - rows[key].shared_params
+        new = [variable for i, variable in held.items() if i not in counted]
+        rows[key].frozen_params = _count(filter(is_frozen, new))
         counted |= held
     # The model's own row would only repeat the last layer's, unless it has parameters to count.
     kept = [key for key, row in rows.items() if row.depth or row.params or len(rows) == 1]
-    trainable = [v for v in counted.values() if isinstance(v, TrainVar)]
+    total, trainable = amount(counted.values()), amount(counted.values(), only_trained=True)
+    described = {structure.parameters[i]: ", ".join(traits(v)) for i, v in counted.items()}
     return Summary(
         [rows[key] for key in kept],
-        _count(counted.values()),
-        _count(trainable),
-        sum(v.nbytes for v in counted.values()),
-        sum(v.nbytes for v in trainable),
+        total.values,
+        trainable.values,
+        total.bytes,
+        trainable.bytes,
         [sources.get(key, "") for key in kept],
+        frozen_params=sum(row.frozen_params for row in rows.values()),
+        total_flops=None if flow is None else flow.flops.total(),
+        traits={path: text for path, text in described.items() if text},
     )
 
 
@@ -159,7 +199,8 @@ def print_summary(
         model: As in `summary`.
         *inputs: As in `summary`.
         line_length: The width of the table.
-        positions: Where each of the four columns ends, as fractions of `line_length` or as columns.
+        positions: Where each of the five columns ends, as fractions of `line_length` or as columns.
+            With four, that of FLOPs is left out.
         depth: As in `summary`.
         method: As in `summary`.
         kwargs: As in `summary`.
@@ -168,21 +209,30 @@ def print_summary(
         >>> from flax import nnx
         >>> layer = sv.from_nnx(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
         >>> sv.print_summary(layer, jnp.ones((5, 2)), line_length=72)
-        Layer (type)             Output Shape     Param #  Previous Layer
+        Layer (type)         Output Shape     Param #     FLOPs  Previous Layer
         ========================================================================
-        (Linear)                 (5, 3)                 9  input
+        (Linear)             (5, 3)                 9        75  input
         ========================================================================
         Total params: 9 (36 Bytes)
         Trainable params: 9 (36 Bytes)
         Non-trainable params: 0 (0 Bytes)
+        Total FLOPs: 75
     """
-    widths = _widths(line_length, _POSITIONS if positions is None else positions)
-    summary(model, *inputs, depth=depth, method=method, kwargs=kwargs).table().show(widths)
+    found = summary(model, *inputs, depth=depth, method=method, kwargs=kwargs)
+    if positions is None:
+        positions = _POSITIONS_WITHOUT_FLOPS if found.total_flops is None else _POSITIONS
+    widths = _widths(line_length, positions)
+    table = found.table(with_flops=len(widths) == len(_HEADER))
+    if len(widths) > len(table.header):  # with no inputs there are no FLOPs
+        widths[_FLOPS_COLUMN:] = [sum(widths[_FLOPS_COLUMN:])]
+    table.show(widths)
 
 
 def _widths(line_length: int, positions: Sequence[float]) -> list[int]:
-    if len(positions) != len(_HEADER) or not all(isinstance(p, numbers.Real) for p in positions):
-        raise ValueError(f"positions needs four numbers, one for each column, but got {positions}.")
+    if len(positions) not in (4, 5) or not all(isinstance(p, numbers.Real) for p in positions):
+        raise ValueError(
+            f"positions needs five or four numbers, one a column, but got {positions}."
+        )
     ends = [int(round(p * line_length, 6) if positions[-1] <= 1 else p) for p in positions]
     widths = [end - start for start, end in itertools.pairwise([0, *ends])]
     if min(widths) < 4 or ends[-1] > line_length:
@@ -194,7 +244,7 @@ def _widths(line_length: int, positions: Sequence[float]) -> list[int]:
 
 
 def _count(variables: Iterable[Variable]) -> int:
-    return sum(variable.size for variable in variables)
+    return amount(variables).values
 
 
 def _holdings(
@@ -240,6 +290,7 @@ def _call_rows(flow: Dataflow) -> tuple[dict[Call | Layer, Row], dict[Call | Lay
             call=counts[layer],
             repeats=call.repeats,
             depth=len(call.lineage) - 1,
+            flops=flow.flops[call],
         )
 
     def label(source: Call | Node) -> str:
@@ -276,4 +327,7 @@ def _shape_text(row: Row) -> str:
 
 
 def _params_text(row: Row) -> str:
-    return f"{row.params:,}" + (" (shared)" if row.shared_params else "")
+    notes = ["shared"] if row.shared_params else []
+    if row.frozen_params:
+        notes.append("frozen" if row.frozen_params == row.params else "some frozen")
+    return f"{row.params:,}" + (f" ({', '.join(notes)})" if notes else "")

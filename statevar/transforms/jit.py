@@ -81,7 +81,7 @@ class Jitted(Transformed, Generic[P, R]):
                             pass
             return self._call_cold(args, kwargs)
         except Exception as error:
-            if isinstance(error, FloatingPointError):
+            if _jax.is_nan_error(error):
                 self._raise_at_its_line(args, kwargs)
             hide_frames(error)
             raise

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.differential.programs import DERIVATIVES, LANES, STEPS, TWO_BODIES, VIEWS
+from tests.differential.programs import DERIVATIVES, LANES, ROLLING_BACK, STEPS, TWO_BODIES, VIEWS
 
 ONCE = ("jit", "jit_of_dict", "remat", "plain_jit", "plain_cond", "plain_checkpoint")
 
@@ -23,6 +23,7 @@ class Config:
 def first_state():
     ramp = np.arange(4, dtype=np.float32)
     arrays = {"a": ramp / 4, "b": 1 - ramp / 3, "c": ramp / -5, "layer0": ramp / 7}
+    arrays |= {"rate": ramp / 2, "item": ramp / -2}
     arrays |= {"hidden": np.ones((LANES, 4), np.float32), "n": np.int32(0)}
     return {name: jnp.asarray(x) for name, x in arrays.items()} | {"rng": jax.random.key(0)}
 
@@ -46,7 +47,9 @@ def traced(body, config):
     """Every statement that tracing reaches and whose effects are not thrown away."""
     for kind, *parts in body:
         yield kind
-        skipped = kind in ("attempt", "stack") or (kind == "if_training" and not config.training)
+        skipped = kind in ("attempt", *ROLLING_BACK) or (
+            kind == "if_training" and not config.training
+        )
         if isinstance(parts[0], list) and not skipped:
             for part in parts:
                 yield from traced(part, config)
@@ -74,8 +77,8 @@ def refusals(body, config, hidden_size, vmaps=0, by_lane=False, guarded=False, s
             if kind == "vmap":
                 inner = {"vmaps": vmaps + 1, "by_lane": by_lane, "guarded": False}
             inner["by_lane"] |= kind == "lane_cond" and vmaps > 0
-            inner["guarded"] |= kind == "stack"
-            inner["split"] = kind == "shard_map" or (split and kind != "stack")
+            inner["guarded"] |= kind in ROLLING_BACK
+            inner["split"] = kind == "shard_map" or (split and kind not in ROLLING_BACK)
             for part in parts:
                 deeper = refusals(part, config, hidden_size, **inner)
                 found |= set() if kind == "attempt" else deeper
@@ -96,7 +99,7 @@ def _step(statement, state, x, config, lane):
         return run(first, state, x, config, lane)
     if kind in ("attempt", "if_training"):
         return state, x
-    if kind == "stack":
+    if kind in ROLLING_BACK:
         return state, run(first, state, x, config, lane)[1]
     if kind in TWO_BODIES:
         taken = lane % 2 if kind == "lane_cond" else int(state["n"]) % 2

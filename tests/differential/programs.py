@@ -9,9 +9,11 @@ LANES = 2
 STEPS = 2
 DEPTH = 4
 
-WHOLE = ["a", "b", "c", "tie"]
+#: "rate" is constrained, and "item" is one of the arrays of a structured variable.
+WHOLE = ["a", "b", "c", "tie", "rate", "item"]
 #: Overlapping views: name -> (origin, index).
 VIEWS = {"left": ("a", slice(0, 2)), "middle": ("a", slice(1, 3)), "picked": ("b", [3, 0])}
+VIEWS["rates"] = ("rate", slice(2, 4))
 PLACES = [*WHOLE, *VIEWS]
 
 ONE_BODY = ["jit", "remat", "vmap", "scan", "scan_remat", "for_loop", "fori_loop", "while_loop"]
@@ -19,8 +21,9 @@ ONE_BODY = ["jit", "remat", "vmap", "scan", "scan_remat", "for_loop", "fori_loop
 ONE_BODY += ["jit_of_dict", "scan_of_dict", "shard_map"]
 DERIVATIVES = ["grad", "vjp", "jacfwd", "jvp"]
 TWO_BODIES = ["cond", "switch", "lane_cond"]
-#: These are Python's own `try`, `if` and `with VariableStack()`, not transforms.
-PYTHON = ["attempt", "if_training", "stack", "twice"]
+#: These are Python's own `try`, `if` and `with`, not transforms.
+ROLLING_BACK = ["stack", "temporarily"]
+PYTHON = ["attempt", "if_training", "twice", *ROLLING_BACK]
 #: JAX's own, which cache by function. Inside a staged transform of ours they may read variables.
 PLAIN = ["plain_jit", "plain_scan", "plain_cond", "plain_checkpoint"]
 NOT_STAGED = {"vmap", *DERIVATIVES, *PYTHON, *PLAIN}

@@ -4,6 +4,7 @@ import contextlib
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import statevar as sv
 from tests.differential.programs import LANES, STEPS, VIEWS
@@ -15,10 +16,36 @@ class Planned(Exception):
     pass
 
 
+class Item:
+    """One array of a structured variable, read and assigned as the other places are."""
+
+    def __init__(self, pair):
+        self.pair = pair
+
+    @property
+    def value(self):
+        return self.pair.value["item"]
+
+    @value.setter
+    def value(self, value):
+        self.pair["item"] = value
+
+    def __setitem__(self, index, item):
+        self.value = self.value.at[index].set(item)
+
+    def __rmul__(self, factor):
+        return factor * self.value
+
+    def __len__(self):
+        return 4
+
+
 class Model(sv.Module):
     def __init__(self, state):
         self.a, self.b, self.c = (sv.TrainVar(state[name]) for name in "abc")
         self.tie = self.a
+        self.rate = sv.TrainVar(state["rate"], transform=sv.positive(lower=-3.0))
+        self.pair = sv.TrainVar({"item": state["item"], "count": np.int32(0)})
         self.views = {
             name: sv.VariableView(getattr(self, origin), index)
             for name, (origin, index) in VIEWS.items()
@@ -29,10 +56,13 @@ class Model(sv.Module):
         self.gain, self.failing = 0.5, False
 
     def at(self, place):
+        if place == "item":
+            return Item(self.pair)
         return self.views[place] if place in VIEWS else getattr(self, place)
 
     def state(self):
         named = {name: getattr(self, name) for name in ("a", "b", "c", "hidden", "n", "rng")}
+        named |= {name: self.at(name) for name in ("rate", "item")}
         named |= {f"layer{i}": layer for i, layer in enumerate(self.layers)}
         return {name: variable.value for name, variable in named.items()}
 
@@ -125,6 +155,10 @@ def _statement(statement, m, setting):
         with sv.VariableStack():
             return f(x, lane)
 
+    def temporarily(x, lane):
+        with sv.temporarily(m):
+            return f(x, lane)
+
     def lanes(x, lane):
         mapped = m.hidden if m.hidden.ndim == 2 else None
         return sv.vmap(lambda i: f(x + i, i), mapped=mapped)(jnp.arange(LANES)).mean(0)
@@ -172,4 +206,5 @@ def _statement(statement, m, setting):
         "attempt": attempt,
         "if_training": lambda x, lane: f(x, lane) if m.training else x,
         "stack": stack,
+        "temporarily": temporarily,
     }[kind]

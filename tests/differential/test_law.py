@@ -16,9 +16,8 @@ import pytest
 import statevar as sv
 from statevar import _jax
 from statevar._jax import fingerprint
-from statevar.core import access
+from statevar.core import access, structure
 from statevar.engine.watching import guards, of_code, of_data, places, reads
-from statevar.graph import structure
 from statevar.runtime import buffers, executable, ports
 from statevar.transforms import batching
 from tests.differential import oracle, programs, python_state, subject

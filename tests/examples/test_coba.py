@@ -2,6 +2,7 @@
 
 import collections
 
+import brainunit
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -55,5 +56,14 @@ def test_the_sweep_matches_separate_runs_and_is_drawn(tmp_path):
     rates = coba.sweep(inhibitions, 15.0, size=500)
     np.testing.assert_allclose(rates, [coba.firing_rate(run) for run in runs], rtol=1e-5)
     assert rates[0] > rates[1]
-    coba.draw(tmp_path / "coba.png", runs[0], 400, inhibitions, rates)
+    coba.draw(tmp_path / "coba.png", runs[0], np.zeros((30, 3)), 400, inhibitions, rates)
     assert (tmp_path / "coba.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_units_give_the_same_spikes_and_the_probes_record_potentials():
+    plain, physical = coba.Network(500), coba.Network(500, mV=brainunit.mV, ms=brainunit.ms)
+    expected, every_step = coba.simulate(plain, 50.0, record=plain.potential)
+    spikes, history = coba.simulate(physical, 50.0, record=physical.probes, every=7)
+    assert expected.sum() > 400
+    np.testing.assert_array_equal(spikes, expected)
+    np.testing.assert_array_equal(history["value"] / brainunit.mV, every_step["value"][6::7, :3])

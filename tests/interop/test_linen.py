@@ -12,7 +12,6 @@ from flax import linen as nn
 from flax.traverse_util import flatten_dict
 
 import statevar as sv
-from statevar.interop import flax_base
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
@@ -273,19 +272,9 @@ def test_what_cannot_be_carried_over_is_refused_by_name(first):
         sv.from_linen(Small(), first["params"])
 
 
-def test_an_observer_sees_the_inner_layers(model):
-    seen = []
-
-    def observe(layer, call, args, kwargs):
-        seen.append((layer.path, layer.type_name, len(sv.variables(layer.target))))
-        return call(*args, **kwargs)
-
-    token = flax_base.observer.set(observe)
-    try:
-        model(X)
-    finally:
-        flax_base.observer.reset(token)
-    assert seen == [*[("dense", "Dense", 2)] * 2, ("norm", "BatchNorm", 4), ("drop", "Dropout", 0)]
+def test_capture_sees_the_inner_layers(model):
+    _, seen = sv.capture(model, model, "?*")(X)
+    assert {path: len(calls) for path, calls in seen.items()} == {"dense": 2, "norm": 1, "drop": 1}
 
 
 class Scale(nn.Module):

@@ -12,7 +12,6 @@ import pytest
 from flax import nnx
 
 import statevar as sv
-from statevar.interop import flax_base
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype(np.float32)
 
@@ -444,20 +443,11 @@ def test_other_objects_are_refused(given):
         sv.from_nnx(given)
 
 
-def test_an_observer_sees_the_inner_layers():
+def test_capture_sees_the_inner_layers():
     model, reference = pair()
-    seen = []
-
-    def observe(layer, call, args, kwargs):
-        seen.append(layer.module)
-        return call(*args, **kwargs)
-
-    token = flax_base.observer.set(observe)
-    try:
-        np.testing.assert_allclose(model(X), reference(X))
-    finally:
-        flax_base.observer.reset(token)
-    assert seen == [model.linear, model.norm, model.drop]
+    output, seen = sv.capture(model, model)(X)
+    np.testing.assert_allclose(output, reference(X))
+    assert list(seen) == ["linear", "norm", "drop", ""]
 
 
 @jax.tree_util.register_dataclass

@@ -143,6 +143,7 @@ def test_a_layer_called_twice_and_tied_weights_count_once():
         "4)",
         "4",
         "(shared)",
+        "72",
         "a#2",
     ]
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from statevar import _jax
-from statevar.core.attributes import MISSING, attributes, class_attribute
+from statevar.core.attributes import MISSING, MethodStandIn, attributes, class_attribute
 from statevar.core.settings_key import is_bound_method
 from statevar.core.user_code import is_users, users_bases
 from statevar.engine.watching.bytecode import ADDING, Use
@@ -108,6 +108,8 @@ def _undecorated(member: Any) -> object:
             member = member.fget if isinstance(member, property) else member.func
         elif isinstance(member, HasRecipe):
             member = member.recipe.fn
+        elif isinstance(member, MethodStandIn):
+            member = member.method
         elif callable(member) and not _is_users_function(member):
             member = inspect.getattr_static(member, "__wrapped__", None)
     return member

@@ -32,6 +32,8 @@ def caption(node: Node) -> tuple[str, list[str]]:
     if node.role == "operation":
         kind, line = facts[0] if facts else ("operation", "")
         return kind, [line] if line not in ("", node.name) else []
+    if node.role == "folded":
+        return _caption_of_folded(node, facts)
     name = node.call.layer.type if node.call else ""
     for kind, pattern in _KIND_BY_CLASS.items():
         if re.search(pattern, name):
@@ -40,13 +42,26 @@ def caption(node: Node) -> tuple[str, list[str]]:
     lines = [line for _, line in facts if line and line != name.lower()]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 1 :] = ["..."]
+    if node in node.through:
+        return "recurrent", lines
     return next((kind for kind in _PRECEDENCE if kind in kinds), "other"), lines
+
+
+def _caption_of_folded(node: Node, facts: list[tuple[str, str]]) -> tuple[str, list[str]]:
+    """What is notable in it. If nothing is, and it writes nothing, the names of its operations."""
+    names = [line or kind for kind, line in facts]
+    if not names and not node.writes:
+        names = [operation.name for operation, _ in node.operations]
+    distinct = list(dict.fromkeys(names))
+    text = ", ".join(distinct[:_MOST_LINES] + ["..."] * (len(distinct) > _MOST_LINES))
+    return "recurrent" if node.writes else "operation", [text]
 
 
 def _fact(operation: Operation, of_weights: list[bool]) -> tuple[str, str] | None:
     name, params = operation.name, operation.params
     if name in ACTIVATIONS:
-        return "activation", name
+        # One that only bounds a parameter, such as a time constant, says nothing of the layer.
+        return None if all(of_weights) else ("activation", name)
     if name == "conv":
         shape = operation.inputs[1].aval.shape
         features, _, *spatial = (shape[axis] for axis in params["dimension_numbers"].rhs_spec)

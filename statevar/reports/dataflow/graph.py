@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from statevar import _jax
 from statevar.reports.dataflow.operations import FUNCTIONS, Call, Operation, Value
+from statevar.reports.dataflow.state import State
 
 #: Operations that are worth a node even if they have one source.
 _NOTABLE = (FUNCTIONS - {"where"}) | {"conv", "max pool", "min pool", "pool", "reduce_sum"}
@@ -22,7 +23,9 @@ class Node:
     Attributes:
         call: A layer's own call, or the call whose code holds an operation.
         sources: What feeds it, with the type of the array that arrives.
-        carried: What feeds it from the step before, in a loop.
+        carried: What feeds it from the step before, of a loop or of the whole model.
+        through: For those, and for itself, the variables in which that is carried.
+        writes: The variables whose new values it computes.
         operations: What it computes, each with whether its inputs are made of weights alone.
     """
 
@@ -32,6 +35,8 @@ class Node:
     aval: Any = None
     sources: dict[Node, _jax.Aval] = dataclasses.field(default_factory=dict)
     carried: dict[Node, _jax.Aval] = dataclasses.field(default_factory=dict)
+    through: dict[Node, dict[str, None]] = dataclasses.field(default_factory=dict)
+    writes: list[str] = dataclasses.field(default_factory=list)
     operations: list[tuple[Operation, list[bool]]] = dataclasses.field(default_factory=list)
 
 
@@ -45,6 +50,12 @@ class _Flow(NamedTuple):
     is_state: bool = False
     #: Whether it is computed from variables alone.
     is_weights: bool = False
+
+
+def _first_flow(value: Value, start: Node) -> _Flow:
+    if value.fed_back is not None:
+        return _Flow((start,), (value.fed_back,))
+    return _Flow((start,), is_weights=start.role == "weight")
 
 
 def _merged(flows: Sequence[_Flow]) -> _Flow:
@@ -62,11 +73,17 @@ class Dataflow:
         hidden: For a call at the limit, the calls inside it.
         layers: The node of each call that has one.
         nodes: Every node, sources first.
+        flops: By call, those that belong to no call inside it that is shown.
     """
 
     def __init__(
-        self, operations: list[Operation], starts: dict[Value, Node], depth: int | None
+        self,
+        operations: list[Operation],
+        starts: dict[Value, Node],
+        state: State,
+        depth: int | None,
     ) -> None:
+        self._state = state
         every = _real_calls(operations)
         self.calls = [c for c in every if depth is None or len(c.lineage) <= depth + 1]
         self._visible = set(self.calls)
@@ -77,18 +94,31 @@ class Dataflow:
         self._containers = {call.parent for call in self.calls}
         self.layers: dict[Call, Node] = {}
         self._order = {node: i for i, node in enumerate(dict.fromkeys(starts.values()))}
-        self._flows = {v: _Flow((n,), is_weights=n.role == "weight") for v, n in starts.items()}
+        self._flows = {value: _first_flow(value, node) for value, node in starts.items()}
         self._pending: list[tuple[Node, Value, _jax.Aval]] = []
+        self.flops: collections.Counter[Call] = collections.Counter()
         for operation in operations:
             if operation.call is not None:
                 self._follow(operation, self._shown(operation.call))
+                self.flops[self._shown(operation.call)] += operation.flops
         for node, value, aval in self._pending:
-            for flow in self._at_steps_before([value]):
-                for source in flow.nodes:
-                    if source.call is not None and not _is_own_state(flow, source, node):
-                        node.carried.setdefault(source, aval)
+            self._carry(node, value, aval)
         self.nodes = self._without_dead_ends()
         self._weighted = {n for n in self.nodes if any(s.role == "weight" for s in n.sources)}
+
+    def _carry(self, node: Node, value: Value, aval: _jax.Aval) -> None:
+        """`node` reads what `value` was at the step before."""
+        name = self._state.names.get(value)
+        # What a variable was computed from is drawn at the node that wrote it.
+        flows = [self._flows.get(value, _Flow())] if name else self._at_steps_before([value])
+        for flow in flows:
+            for source in flow.nodes:
+                if source.call is None and not (name and source.role == "input"):
+                    continue
+                if name and (source is not node or name in self._state.felt):
+                    node.through.setdefault(source, {})[name] = None
+                if not _is_own_state(flow, source, node):
+                    node.carried.setdefault(source, aval)
 
     def _shown(self, call: Call) -> Call:
         return next(outer for outer in reversed(call.lineage) if outer in self._visible)
@@ -103,17 +133,20 @@ class Dataflow:
             flows = [self._after_loop(flows[0], operation.params["fed_back"])]
         result = _merged(flows)
         is_return = operation.name == "mark" and operation.call is call
+        written = [] if operation.name in ("leave", "mark") else self._written_by(operation)
         if call not in self._containers:
             if call not in self.layers:
                 self.layers[call] = self._add(Node("layer", call.layer.path, call))
             self._feed(self.layers[call], operation, flows)
-            if is_return or result.nodes:  # constants and random keys stay without a source
+            self.layers[call].writes += written
+            if is_return or result.nodes or written:  # constants and random keys have no source
                 is_weights = result.is_weights and not is_return
                 result = _Flow((self.layers[call],), (), not is_return, is_weights)
-        elif _deserves_node(operation, flows):
+        elif written or _deserves_node(operation, flows):
             node = self._node_of_same_function(operation, result)
             node = node or self._add(Node("operation", operation.name, call))
             self._feed(node, operation, flows)
+            node.writes += written
             result = _Flow((node,))
         if is_return and call.parent is None and call.traced.sizes:
             output = self._add(Node("output", "output"))
@@ -122,9 +155,12 @@ class Dataflow:
             earlier = (*result.earlier, value.fed_back) if value.fed_back else result.earlier
             self._flows[value] = result._replace(earlier=earlier)
 
+    def _written_by(self, operation: Operation) -> list[str]:
+        return [self._state.names[out] for out in operation.outputs if out in self._state.names]
+
     def _node_of_same_function(self, operation: Operation, inputs: _Flow) -> Node | None:
-        latest = max(inputs.nodes, key=self._order.__getitem__)
-        if operation.site is not None and latest.role == "operation":
+        latest = max(inputs.nodes, key=self._order.__getitem__, default=None)
+        if operation.site is not None and latest is not None and latest.role == "operation":
             first = latest.operations[0][0]
             if first.call is operation.call and first.site == operation.site:
                 return latest
@@ -154,8 +190,9 @@ class Dataflow:
         return flow._replace(earlier=tuple(v for v in flow.earlier if v not in fed_back))
 
     def _without_dead_ends(self) -> list[Node]:
-        """Operations that lead to no layer and no output only update state, or do nothing."""
-        pending = [node for node in self._order if node.role in ("input", "layer", "output")]
+        """Operations that lead to no layer, no output and no variable do nothing."""
+        ends = ("input", "layer", "output")
+        pending = [node for node in self._order if node.role in ends or node.writes]
         kept = set(pending)
         while pending:
             node = pending.pop()

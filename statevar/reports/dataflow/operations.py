@@ -67,6 +67,8 @@ class Operation:
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     #: The same for the primitives that one line of the user's code made with one of `FUNCTIONS`.
     site: int | None = None
+    #: For all steps of the loops around it.
+    flops: int = 0
 
 
 class Flattener:
@@ -141,7 +143,9 @@ class Flattener:
                 given = [Value(var.aval) for var in body.invars]
                 self.operations.append(Operation(name, call, inputs, given))
                 inputs = inputs + self.run(body, given, call, steps)
-        self.operations.append(Operation(name, call, inputs, outputs, params, site))
+        is_counted = is_backward or function or not any(map(_has_marks, bodies))
+        flops = steps * jaxprs.flops(eqn) if is_counted else 0
+        self.operations.append(Operation(name, call, inputs, outputs, params, site, flops))
         return outputs
 
     def _scan(

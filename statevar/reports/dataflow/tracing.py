@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from statevar.core.cell import Cell
+from statevar.core.stored import path_of_part
 from statevar.core.user_code import warn
 from statevar.core.variable import TrainVar, Variable
 from statevar.engine.capture import StagingFrame, stage
@@ -20,6 +21,7 @@ from statevar.reports.dataflow.graph import Dataflow, Node
 from statevar.reports.dataflow.layers import Structure
 from statevar.reports.dataflow.operations import Flattener, Value
 from statevar.reports.dataflow.recorder import Recorder, mapped
+from statevar.reports.dataflow.state import State
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -75,7 +77,7 @@ def inspect_model(
         key = id(variable)
         for role, names in (("weight", structure.parameters), ("input", variables_given)):
             if key in names:
-                starts[value] = Node(role, names[key], aval=value.aval)
+                starts[value] = Node(role, path_of_part(names[key], item), aval=value.aval)
         if isinstance(variable, TrainVar) and value not in starts:
             strays.append(item)
     if strays:
@@ -85,8 +87,20 @@ def inspect_model(
             "such as sv.jit(layer)."
         )
     flattener = Flattener(recorder.calls)
-    flattener.run(staged.jaxpr, values)
-    return structure, Dataflow(flattener.operations, starts, depth)
+    results = flattener.run(staged.jaxpr, values)
+    old = _by_path(zip(staged.closure, values, strict=False), structure)
+    new = _by_path(zip(staged.writes, results, strict=False), structure)
+    state = State(flattener.operations, old, new)
+    return structure, Dataflow(flattener.operations, starts, state, depth)
+
+
+def _by_path(pairs: Iterable[tuple[object, Value]], structure: Structure) -> dict[str, Value]:
+    """Of cells and constants with their values, those that are the model's own variables."""
+    found = {}
+    for item, value in pairs:
+        if isinstance(item, Cell) and id(item.variable()) in structure.parameters:
+            found[path_of_part(structure.parameters[id(item.variable())], item)] = value
+    return found
 
 
 def _named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
