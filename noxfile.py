@@ -144,6 +144,13 @@ def gpt2(session: nox.Session) -> None:
 
 
 @nox.session
+def resnet(session: nox.Session) -> None:
+    """The fine-tuning example's ResNet-18 against `timm`. It downloads the model and PyTorch."""
+    session.install("-e", ".[examples]", "pytest", "timm")
+    session.run("pytest", "-s", "tests/examples/check_resnet_pretrained.py")
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """The benchmarks of calls and assignment. Pass `-- --platform gpu` or `tpu` for a device."""
     plugin = {"gpu": ["jax[cuda13]"], "tpu": ["jax[tpu]"]}

@@ -18,8 +18,10 @@ import statevar as sv
 
 LEARNING_RATES = (1e-4, 1e-3, 1e-2)
 BATCH, CAPACITY, DISCOUNT = 64, 20_000, 0.99
-WARMUP, EXPLORING_STEPS, TARGET_PERIOD = 500, 5000, 100
+WARMUP, EXPLORING_STEPS, TARGET_PERIOD = 500, 5000, 200
 LONGEST_EPISODE, STEPS_PER_POINT = 500, 100
+#: The usual size of the position, the speed, the angle and the spin.
+USUAL_STATE = np.array([1.0, 1.0, 0.1, 1.0], np.float32)
 
 
 class CartPole(sv.Module):
@@ -59,7 +61,8 @@ class Network(sv.Module):
         self.weights = [sv.TrainVar(rng.normal((n, m)) / n**0.5) for n, m in shapes]
         self.biases = [sv.TrainVar(m) for _, m in shapes]
 
-    def __call__(self, x):
+    def __call__(self, state):
+        x = state / USUAL_STATE
         for weight, bias in zip(self.weights[:-1], self.biases, strict=False):
             x = jax.nn.relu(x @ weight + bias)
         return x @ self.weights[-1] + self.biases[-1]
@@ -106,7 +109,7 @@ class Agent(sv.Module):
         best = self.online(batch["following"]).argmax(-1)
         future = jnp.where(batch["fell"], 0.0, self.target(batch["following"])[rows, best])
         predicted = self.online(batch["state"])[rows, batch["action"]]
-        return optax.huber_loss(predicted, 1 + DISCOUNT * future).mean()
+        return optax.l2_loss(predicted, 1 + DISCOUNT * future).mean()
 
     def learn(self):
         self.optimizer.minimize(self.loss, self.buffer.sample(self.rng))

@@ -23,7 +23,7 @@ from sklearn.model_selection import train_test_split
 import statevar as sv
 
 WIDTHS = (64, 128, 256, 512)
-BATCH, IMAGE_SIZE = 32, 64
+BATCH, IMAGE_SIZE = 32, 32
 HEAD_RATE, BODY_RATE, AVERAGING_RATE = 3e-3, 3e-4, 0.05
 #: The mean and the standard deviation of each colour in ImageNet.
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
@@ -101,6 +101,8 @@ def classify(model, digits):
     images = jax.image.resize(digits / 16, (digits.shape[0], IMAGE_SIZE, IMAGE_SIZE), "linear")
     images = (images[..., None] - MEAN) / DEVIATION
     half = sv.map_values(lambda weight: weight.astype(jnp.bfloat16), model, only=sv.TrainVar)
+    for norm in sv.modules(half, nnx.BatchNorm).values():
+        norm.dtype = jnp.bfloat16  # or its statistics, which stay float32, would widen its output
     return half(images.astype(jnp.bfloat16)).astype(jnp.float32)
 
 

@@ -16,6 +16,7 @@ import numpyro.distributions as dist
 import optax
 import statsmodels.datasets.co2
 from numpyro.infer import MCMC, NUTS
+from threadpoolctl import threadpool_limits
 
 import statevar as sv
 
@@ -133,6 +134,7 @@ def draw(path, times, values, grid, means, deviations):
 
 
 @jax.enable_x64(True)
+@threadpool_limits.wrap(limits=1)  # for matrices this small, LAPACK's threads only get in the way
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--samples", type=int, default=300)
