@@ -28,7 +28,7 @@ validation:
 nav:
   - index.md
   - tour.md
-  - State: [variables.md, modules.md, stack.md]
+  - State: [variables.md, modules.md, recipes.md, constrained.md, stack.md]
   - Computing: [transforms.md, python-state.md, errors.md, sharp-edges.md, libraries.md, shipping.md, flax.md, sharding.md, multi-process.md]
   - Storing: [checkpoints.md, clusters.md, model-files.md, checkpoint-format.md, model-format.md]
   - Looking inside: [reports.md, cli.md]

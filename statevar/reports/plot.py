@@ -114,7 +114,13 @@ def plot_network(
         format=save_format,
         graph_attr={"fontname": _FONT, "fontsize": "11", "ranksep": "0.2", "nodesep": "0.3"},
         node_attr={"fontname": _FONT, "fontsize": "11", "color": "#555555", "penwidth": "0.8"},
-        edge_attr={"fontname": _FONT, "fontsize": "9", "color": "#555555", "arrowsize": "0.6"},
+        edge_attr={
+            "fontname": _FONT,
+            "fontsize": "9",
+            "color": "#555555",
+            "fontcolor": "#707070",
+            "arrowsize": "0.6",
+        },
     )
     structure, flow = inspect_model(model, inputs, kwargs, method, depth)
     drawing = _Drawing(graph, {key: str(value) for key, value in (node_attrs or {}).items()})
@@ -193,6 +199,7 @@ class _Drawing:
 
     def add_dataflow(self, flow: Dataflow, hide_weights: bool) -> None:
         nodes = [n for n in folded(flow.nodes) if not (hide_weights and n.role == "weight")]
+        nodes = _without_lone_methods(nodes)
         homes = {node: _home(node) for node in nodes}
         for node in reversed(nodes):  # a weight sits beside the first node that uses it
             homes |= {s: homes[node] for s in node.sources if s.role == "weight" and s in homes}
@@ -216,8 +223,12 @@ class _Drawing:
         """It is labelled with the variables that carry it, or else with the type of the array."""
         names = _names(list(node.through.get(source, ())), source)
         lines = names or [_type_text(node.carried[source]), "last step"]
+        if source is node and node.through.get(node, {}).keys() == set(node.writes) != set():
+            lines = []  # its box says the same
         label = _label(*(f" {line} " for line in lines))
-        self._edge(source, node, label=label, constraint="false", **_CARRIED)
+        # Edges to other boxes leave on the right, so a loop goes on the left.
+        ports = {"tailport": "w", "headport": "w"} if source is node else {}
+        self._edge(source, node, label=label, constraint="false", **_CARRIED, **ports)
 
     def _fill(
         self,
@@ -267,6 +278,19 @@ class _Drawing:
                 is_one_of_many = member in outputs and len(outputs) > 1
                 number = f"[{outputs.index(member)}]" if is_one_of_many else ""
                 self._node(graph, member, member.role, member.name + number)
+
+
+def _without_lone_methods(nodes: list[Node]) -> list[Node]:
+    """A method such as `reset`, which takes and gives no array, would be a box with no edges."""
+    linked: set[Node] = set()
+    for node in nodes:
+        sources = [*node.sources, *node.carried, *node.through]
+        linked.update(sources, [node] if sources or node.writes else [])
+
+    def is_inner_method(call: Call | None) -> bool:
+        return call is not None and call.parent is not None and call.traced.method != "__call__"
+
+    return [n for n in nodes if n in linked or n.role != "layer" or not is_inner_method(n.call)]
 
 
 def _home(node: Node) -> Call | None:

@@ -23,7 +23,7 @@ from statevar.reports.render.tables import Report, Table, cell_text, natural_byt
 _HEADER = ("Layer (type)", "Output Shape", "Param #", "FLOPs", "Previous Layer")
 _FLOPS_COLUMN = _HEADER.index("FLOPs")
 #: Where the columns end, with the one for FLOPs and without.
-_POSITIONS = (0.3, 0.48, 0.65, 0.79, 1.0)
+_POSITIONS = (0.3, 0.48, 0.66, 0.79, 1.0)
 _POSITIONS_WITHOUT_FLOPS = (0.36, 0.58, 0.72, 1.0)
 _MOST_DESCRIBED = 20
 #: More sources than this are abbreviated in the table, if an earlier row has most of them.
@@ -47,6 +47,7 @@ class Row:
         call: Which call of this layer it is, from 1.
         repeats: How often the call runs, under `scan` and `vmap`.
         depth: How many layers it is inside.
+        trainable_params: How many of `params` are trained.
         frozen_params: How many of `params` are frozen.
         flops: Its floating-point operations that no other row has counted, over all its repeats.
             None if it was not called.
@@ -63,6 +64,7 @@ class Row:
     call: int = 1
     repeats: int = 1
     depth: int = 0
+    trainable_params: int = 0
     frozen_params: int = 0
     flops: int | None = None
 
@@ -164,6 +166,7 @@ def summary(
         rows[key].shared_params = _count(v for i, v in held.items() if i in counted)
         rows[key].params = _count(held.values()) - rows[key].shared_params
         new = [variable for i, variable in held.items() if i not in counted]
+        rows[key].trainable_params = amount(new, only_trained=True).values
         rows[key].frozen_params = _count(filter(is_frozen, new))
         counted |= held
     # The model's own row would only repeat the last layer's, unless it has parameters to count.
@@ -329,5 +332,5 @@ def _shape_text(row: Row) -> str:
 def _params_text(row: Row) -> str:
     notes = ["shared"] if row.shared_params else []
     if row.frozen_params:
-        notes.append("frozen" if row.frozen_params == row.params else "some frozen")
+        notes.append("partly frozen" if row.trainable_params else "frozen")
     return f"{row.params:,}" + (f" ({', '.join(notes)})" if notes else "")

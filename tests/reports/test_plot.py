@@ -7,6 +7,7 @@ import jax
 import pytest
 
 import statevar as sv
+from examples import coba, rnn
 from tests.reports.models import Linear, Net, ResNet18, UNet, spec
 
 X = spec(2, 4)
@@ -115,3 +116,53 @@ def test_only_rendering_needs_graphviz(monkeypatch, tmp_path):
     for render in (lambda: graph.render(directory=tmp_path), graph.pipe):
         with pytest.raises(graphviz.ExecutableNotFound, match="apt install graphviz"):
             render()
+
+
+def dashed(edges):
+    found = {pair: e for pair, e in edges.items() if e.get("style") == "dashed"}
+    return {pair: edge["label"].replace("\\n", " ").split() for pair, edge in found.items()}
+
+
+@needs_dot
+def test_the_spiking_network_is_three_boxes_with_its_state_on_dashed_edges():
+    nodes, _, edges = laid_out(sv.plot_network(coba.Network(100), spec()))
+    synapses = "synapses.0 (Synapses)", "synapses.1 (Synapses)"
+    assert {n["label"].split("\\n")[0] for n in nodes} == {"input", *synapses, "Network", "output"}
+    carried = dashed(edges)
+    assert carried.keys() == {(box, box) for box in (*synapses, "Network")} | {
+        ("Network", box) for box in synapses
+    }
+    assert sorted(carried["Network", synapses[0]]) == ["potential", "spikes", "step"]
+
+
+class Neurons(sv.Module):
+    def __init__(self):
+        self.tau, self.spikes = sv.TrainVar((4,)), sv.Variable((2, 4))
+        self.calls = sv.Variable(0.0)
+
+    def __call__(self, current):
+        self.calls += 1
+        self.spikes = (jax.nn.sigmoid(self.tau.value) * self.spikes + current > 1).astype(float)
+        return self.spikes.value
+
+
+@needs_dot
+def test_a_recurrent_edge_and_a_neuron_that_is_no_sigmoid():
+    model = Net(
+        lambda m, x: m.cells(x + m.back(m.cells.spikes)), cells=Neurons(), back=Linear(4, 4)
+    )
+    graph = sv.plot_network(model, X)
+    cells = "cells (Neurons)"
+    assert dashed(laid_out(graph)[2]) == {
+        (cells, "back (Linear)"): ["spikes"],
+        (cells, cells): ["spikes"],
+    }
+    assert "sigmoid" not in graph.source and "writes calls, spikes" in texts(graph)
+    assert sv.summary(model, X).rows[0].carried == ("cells",)
+
+
+@needs_dot
+def test_a_recurrent_network_in_a_loop():
+    nodes, _, edges = laid_out(sv.plot_network(rnn.Adder(4, sv.RandomState(0)), spec(5, 3, 2)))
+    assert len(nodes) == 8
+    assert dashed(edges)["tanh", "concat"] == ["hidden"]

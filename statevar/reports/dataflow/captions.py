@@ -48,9 +48,9 @@ def caption(node: Node) -> tuple[str, list[str]]:
 
 
 def _caption_of_folded(node: Node, facts: list[tuple[str, str]]) -> tuple[str, list[str]]:
-    """What is notable in it. If nothing is, and it writes nothing, the names of its operations."""
+    """Of an update of state, what is notable in it. Of anything else, all its operations."""
     names = [line or kind for kind, line in facts]
-    if not names and not node.writes:
+    if not node.writes:
         names = [operation.name for operation, _ in node.operations]
     distinct = list(dict.fromkeys(names))
     text = ", ".join(distinct[:_MOST_LINES] + ["..."] * (len(distinct) > _MOST_LINES))
@@ -73,7 +73,8 @@ def _fact(operation: Operation, of_weights: list[bool]) -> tuple[str, str] | Non
         side = of_weights.index(True)
         used = {axis for axes in params["dimension_numbers"] for axis in axes[side]}
         shape = operation.inputs[side].aval.shape
-        return "dense", f"{math.prod(n for i, n in enumerate(shape) if i not in used)} units"
+        units = math.prod(n for i, n in enumerate(shape) if i not in used)
+        return "dense", "1 unit" if units == 1 else f"{units} units"
     if name == "gather" and of_weights == [True, False]:
         return "embedding", size_text(operation.inputs[0].aval.shape)
     if name.endswith("pool"):
