@@ -135,9 +135,12 @@ def _converted(
             converted.add(entry.path, array)
             new = converted.entries[entry.path]
             is_alike = (new.shape, new.dtype) == (stored.shape, stored.dtype.name)
-            new = entry if is_alike else dataclasses.replace(new, is_raw=entry.is_raw)
-            # What `convert` returns is what the variable is to store.
-            new = dataclasses.replace(new, meaning=meaning_of(match.variable))
+            if is_alike:
+                new = entry
+            elif entry.meaning or meaning_of(match.variable):  # that is still to be checked
+                new = dataclasses.replace(entry, shape=new.shape, dtype=new.dtype, weak=new.weak)
+            else:
+                new = dataclasses.replace(new, is_raw=entry.is_raw)
             converted.entries[entry.path] = new
             entries.append(new)
         found[path] = Match(match.variable, entries)
@@ -235,7 +238,7 @@ def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> No
         ),
         "Wrong shape (only a batch axis may differ; see convert= and only=)": shapes,
         "Wrong dtype (cast=True converts numbers, but not complex ones to real)": dtypes,
-        "Another unit, transform or structure (convert= gives what to store)": meanings,
+        "Another unit, transform or structure (restore from your own conversion of sv.load_arrays)": meanings,
     }
     lines = []
     for title, problems in sections.items():
@@ -288,9 +291,11 @@ def is_constrained_value(entry: Entry, variable: Variable) -> bool:
 
 
 def _meaning_fits(entry: Entry, variable: Variable) -> bool:
-    """Other tools' files do not say, and are taken to have what the variable stores."""
-    is_same = entry.meaning == meaning_of(variable)
-    return is_same or not entry.kinds or is_constrained_value(entry, variable)
+    """Other tools' files and bare arrays do not say, and are taken to have what is stored."""
+    wanted = meaning_of(variable)
+    if not entry.kinds:
+        return not entry.meaning or f"{wanted},".startswith(f"{entry.meaning},")
+    return entry.meaning == wanted or is_constrained_value(entry, variable)
 
 
 def _shape_fits(stored: tuple[int, ...], variable: Variable) -> bool:

@@ -114,7 +114,8 @@ class ArrayLike:
         return iter(self.value[::-1])
 
     def __contains__(self, item: Any) -> bool:
-        return bool((self.value == unwrap(item)).any())
+        value = self.value
+        return item in value if isinstance(value, dict) else bool((value == unwrap(item)).any())
 
     def block_until_ready(self) -> Self:
         jax.block_until_ready(self.value)

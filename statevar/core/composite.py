@@ -74,7 +74,8 @@ class Composite(Cell):
         if self.form.structure and changes_what_it_gets(reader.f_code, reader.f_lasti):
             raise StateError(
                 f"This would change a copy of the value of {self}, and the change would be lost. "
-                "Index the variable itself, as in v[key] = x, or assign its whole .value."
+                "Index the variable once, as in v[key] = x or v[key, inner_key] = x, or assign its "
+                "whole .value."
             )
 
     def write(self, value: PyTree) -> None:
@@ -140,10 +141,20 @@ def _first_array(form: Form, leaf: Any, dtype: Any, subject: str) -> Stored:
 def with_structured_item(cell: Cell, whole: PyTree, index: Any, item: Any) -> PyTree:
     """A structured value after `whole[index] = item`."""
     if isinstance(whole, dict):
-        whole[index] = item  # each read makes a new dict
+        holder, key = place_in_dict(whole, index)
+        holder[key] = item  # each read makes new dicts
         return whole
     pairs = zip(indexable_leaves(cell, whole), cell.form.leaves(item, cell), strict=True)
     return cell.form.stored([with_item(leaf, evaluated(index), new, cell) for leaf, new in pairs])
+
+
+def place_in_dict(whole: Any, index: Any) -> tuple[Any, Any]:
+    """The dict and the key that `index` means. A tuple of keys leads through nested dicts."""
+    if not isinstance(index, tuple) or index in whole:
+        return whole, index
+    for key in index[:-1]:
+        whole = whole[key]
+    return whole, index[-1]
 
 
 def indexable_leaves(cell: Cell, whole: PyTree) -> list[jax.Array]:

@@ -16,6 +16,7 @@ import numpy as np
 from statevar import _jax
 from statevar.core.arraylike import ArrayLike
 from statevar.core.quantities import is_quantity
+from statevar.core.watch import Watched
 from statevar.errors import StateError
 from statevar.pickles import public
 
@@ -150,6 +151,15 @@ def check_transform(transform: Bijector) -> None:
 
 def transform_name(transform: Bijector) -> str:
     return repr(transform) if isinstance(transform, Bounds) else type(transform).__name__
+
+
+def fingerprint(transform: Bijector, shape: tuple[int, ...]) -> str:
+    """Another library's bijector does not say its parameters, so it is known by what it does."""
+    if isinstance(transform, Bounds | Watched) or not math.prod(shape):  # a module's are saved
+        return transform_name(transform)
+    with _jax.outside_traces():
+        mean = np.mean(constrained(transform, jnp.full(shape, 0.5, jnp.float32)), dtype=float)
+    return f"{transform_name(transform)} that takes 0.5 to {mean:.3g}"
 
 
 def constrained(transform: Bijector, raw: jax.Array) -> jax.Array:

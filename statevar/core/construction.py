@@ -16,7 +16,7 @@ from statevar.core.user_code import user_frame, warn
 from statevar.errors import ShapeError
 
 
-def zeros_if_shape(given: Any, dtype: Any, class_name: str, is_setting: bool) -> Any:
+def zeros_if_shape(given: Any, dtype: Any, class_name: str, is_number_meant: bool) -> Any:
     """Ints stand for a shape. Anything else is returned as it is."""
     if _is_symbolic_shape(given):
         return jnp.zeros(given, dtype)
@@ -26,7 +26,7 @@ def zeros_if_shape(given: Any, dtype: Any, class_name: str, is_setting: bool) ->
     as_value = f"np.array({given!r})"
     if any(length < 0 for length in shape):
         raise ShapeError(f"Ints are a shape, and {shape} is none. For a value, use {as_value}.")
-    lone_int = isinstance(given, int) and (given == 0 or is_setting)
+    lone_int = isinstance(given, int) and (given == 0 or is_number_meant)
     if lone_int or isinstance(given, list):
         as_value += f" or {float(given)}" if isinstance(given, int) else ""
         warn(

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from statevar import _jax
 from statevar.core.arraylike import ArrayLike, unwrap
 from statevar.core.attributes import attributes
-from statevar.core.constraints import Bijector, constrained, transform_name
+from statevar.core.constraints import Bijector, constrained, fingerprint
 from statevar.core.quantities import is_quantity, unit_name, unit_of
 from statevar.core.settings_key import equality_key
 from statevar.core.structure import PyTree, Structure, TreeDef, flatten
@@ -85,11 +85,12 @@ class Form:
         nodes = jax.tree.leaves(self.skeleton(), is_quantity)
         return [unit_name(node) for node in nodes for _ in jax.tree.leaves(node)]
 
-    def meaning(self, position: int) -> str:
-        """What must be the same in two variables, for the numbers of one to suit the other."""
+    def meaning(self, position: int, shape: tuple[int, ...] = ()) -> str:
+        """What must be the same in two variables, for one's array of this shape to suit the other."""
         settings = [] if self.structure is None else _settings(self.skeleton(), position)
-        transform = [] if self.transform is None else [f"raw {transform_name(self.transform)}"]
-        return ", ".join(settings + transform)
+        if self.transform is not None:
+            settings.append(f"raw {fingerprint(self.transform, shape)}")
+        return ", ".join(settings)
 
     def stored(self, arrays: Sequence[Any]) -> PyTree:
         return arrays[0] if self.structure is None else self.structure.unflatten(arrays)

@@ -54,7 +54,9 @@ def whole_of(array_variable: Variable) -> Any:
 def meaning_of(array_variable: Variable) -> str:
     """Its unit, its transform and the like. It is empty for a plain variable."""
     whole = whole_of(array_variable)._cell
-    return whole.form.meaning(whole.parts.index(array_variable._cell)) if whole.form else ""
+    if whole.form is None:
+        return ""
+    return whole.form.meaning(whole.parts.index(array_variable._cell), array_variable.shape)
 
 
 def as_stored(member: Variable, value: Any) -> Any:

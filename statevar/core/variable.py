@@ -23,6 +23,7 @@ from statevar.core.composite import (
     Composite,
     first_arrays,
     is_structured_cell,
+    place_in_dict,
     with_structured_item,
 )
 from statevar.core.constraints import check_transform
@@ -101,7 +102,8 @@ class Variable(ArrayLike):
         prior: Any = None,
     ) -> None:
         site, name = construction_site(self), type(self).__name__
-        value = zeros_if_shape(unwrap(value_or_size), dtype, name, isinstance(self, Parameter))
+        is_number_meant = isinstance(self, Parameter) or transform is not None or prior is not None
+        value = zeros_if_shape(unwrap(value_or_size), dtype, name, is_number_meant)
         if transform is not None:
             check_transform(transform)
         form = Form.of(value, transform)
@@ -183,7 +185,11 @@ class Variable(ArrayLike):
 
     def __getitem__(self, index: Any) -> jax.Array:
         value = self.value
-        return value[index if isinstance(value, Mapping) else evaluated(index)]
+        if not isinstance(value, Mapping):
+            return value[evaluated(index)]
+        self._cell.refuse_lost_change(sys._getframe(1))  # type: ignore[attr-defined]
+        holder, key = place_in_dict(value, index)
+        return holder[key]
 
     def __setitem__(self, index: Any, item: Any) -> None:
         if is_structured_cell(self._cell):

@@ -54,7 +54,7 @@ class WatchState:
         frozen: What plain JAX has traced, and so holds in a cache that we cannot reach.
         members_changed: When a variable, module or container was last put on it or taken off.
         logs: The latest search of its containers, which knows the long ones that hold no member.
-        original: For a copy that a transformed function made, the module with its attributes.
+        original: For a copy that `map_values` made during a call, the module that it is a copy of.
         variable_places: By attribute, where its plain containers were last seen to hold variables.
     """
 

@@ -70,7 +70,7 @@ class Optimizer(Module):
     own paths cover only its state, with any settings that are variables: save it with the model.
 
     A frozen variable has state too, so that it can be unfrozen later. Until then the transformation
-    sees a gradient of zero for it, and neither the variable nor its state changes.
+    sees zeros for it, and neither the variable nor its state changes.
 
     Args:
         target: A variable, a module or a container of them.
@@ -222,7 +222,13 @@ class Optimizer(Module):
         update, values, slots = self._transformation().update, _values(params), self._slots()
         frozen = params.keys() - grads.keys()
         grads = _with_zeros(_after_backward_pass(grads), params)
-        updates, state = update(grads, self.optax_state, values, **_taken_by(update, extra))
+        # Even the weight decay or the momentum of a frozen variable would count in a global norm.
+        values |= {path: jnp.zeros_like(values[path]) for path in frozen}
+        state = self._tree.unflatten(
+            jnp.zeros_like(slot.value) if owner in frozen else slot.value
+            for slot, (_, owner) in zip(slots, self._places, strict=True)
+        )
+        updates, state = update(grads, state, values, **_taken_by(update, extra))
         for path, param in params.items():
             if np.ndim(updates[path]) > param.ndim:
                 raise ShapeError(

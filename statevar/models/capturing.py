@@ -10,19 +10,23 @@ import jax
 
 from statevar.core import access
 from statevar.core.arraylike import unwrap
+from statevar.core.attributes import attributes, class_attribute
 from statevar.core.cell import next_serial
 from statevar.core.convert import Placeholder
 from statevar.core.frames import current_trace
+from statevar.core.settings_key import is_bound_method
 from statevar.core.structure import PyTree, Structure, flatten, map_in_order
+from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.core.watch import WatchState
 from statevar.engine.recordings import Recording
 from statevar.errors import TraceError
-from statevar.graph.filters import Filter, check_filters, glob_matches, warn_of_idle_filters
+from statevar.graph.callables import HasRecipe
+from statevar.graph.filters import Filter, check_filters
 from statevar.graph.flax_filters import is_random_stream
 from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target, join
-from statevar.models.interception import Interceptor, LayerCall, Run
+from statevar.models.interception import Interceptor, LayerCall, Run, known_as
 from statevar.models.selecting import layer_test, module_tests, selects
 from statevar.pickles import public
 from statevar.transforms.wrapper import api_boundary, require_callable
@@ -68,10 +72,19 @@ def capture(
         graph = Graph(target)
         collector = _Collector(graph, filters, edit)
         with collector.intercepting(graph.modules.values()):
-            output = fn(*args, **kwargs)
+            output = _bound_anew(fn)(*args, **kwargs)
         return output, collector.finish()
 
     return capturing
+
+
+def _bound_anew(fn: Any) -> Any:
+    """A method that was taken from a module earlier would go past the interception."""
+    if is_bound_method(fn) and isinstance(fn.__self__, Module):
+        name = getattr(fn, "__name__", "")
+        if class_attribute(type(fn.__self__), name) is fn.__func__:
+            return getattr(fn.__self__, name)
+    return fn
 
 
 class _Output(NamedTuple):
@@ -101,6 +114,7 @@ class _Collector(Interceptor):
 
     def __init__(self, graph: Graph, filters: Sequence[Filter], edit: Edit | None) -> None:
         self._filters, self._edit = filters, edit
+        self._modules, self._has_selected = graph.modules, False
         self._linen_paths: set[str] = set()
         self._paths = {id(module): path for path, module in graph.modules.items()}
         self._tests = module_tests(graph)
@@ -109,9 +123,9 @@ class _Collector(Interceptor):
         self._birth = WatchState()
 
     def on_call(self, call: LayerCall, run: Run) -> PyTree:
-        if id(call.module) not in self._paths or not self._is_a_call(call):
-            return run()
         path = self._path(call.module, call.path)
+        if path is None or not self._is_a_call(call):
+            return run()
         if call.path:
             self._linen_paths.add(path)
         self._running.append(call)
@@ -124,6 +138,7 @@ class _Collector(Interceptor):
         if is_result and selects(self._filters, test if call.path else self._tests[path]):
             edited = None if self._edit is None else self._edit(path, output)
             output = output if edited is None else edited
+            self._has_selected = True
             self._keep(path, output)
         return output
 
@@ -137,11 +152,18 @@ class _Collector(Interceptor):
         return call.method == "__call__" and call.owner is outer.owner and not call.path
 
     def on_sown(self, module: Module, path: str, value: PyTree) -> None:
-        if id(module) in self._paths:
-            self._keep(self._path(module, path), value)
+        whole_path = self._path(module, path)
+        of_layer = self._tests.get((whole_path or "").rpartition(".")[0])
+        # What cannot be passed out is an error only for a layer that was asked for.
+        is_asked_for = of_layer is not None and selects(self._filters, of_layer)
+        if whole_path is not None and (is_asked_for or not self.is_under_plain_jax()):
+            self._keep(whole_path, value)
 
-    def _path(self, module: Module, below: str) -> str:
-        return join(self._paths[id(module)], below) if below else self._paths[id(module)]
+    def _path(self, module: Module, below: str) -> str | None:
+        key = known_as(module, self._paths)
+        if key is None:
+            return None
+        return join(self._paths[key], below) if below else self._paths[key]
 
     def _keep(self, path: str, output: PyTree) -> None:
         leaves, structure = flatten(map_in_order(unwrap, output, (Variable,)))
@@ -155,22 +177,40 @@ class _Collector(Interceptor):
             access.write_all([recording], [array], check=False)
         except TraceError:
             raise TraceError(
-                f"Cannot capture {recording}, which is computed under a transform of JAX's or "
-                "Flax's own, such as jax.jit, nnx.scan or nn.remat. Use statevar's transform "
-                "there, or select only layers outside it."
+                f"Cannot capture {recording}, which is computed in a shard_map, or under a "
+                "transform of JAX's or Flax's own, such as jax.jit, nnx.scan or nn.remat. Use "
+                "sv.capture inside that, or select only layers outside it."
             ) from None
         return recording
 
     def finish(self) -> dict[str, list[PyTree]]:
-        # Only the paths of Linen's layers are kept, since the layers themselves hold tracers.
-        of_linen = {path: functools.partial(_may_match, path) for path in self._linen_paths}
-        warn_of_idle_filters(self._filters, self._tests | of_linen)
+        self._warn_of_missed_calls()
         calls = [call for output in self._outputs for call in output.calls()]
         found: dict[str, list[PyTree]] = {}
         for _, path, output in sorted(calls, key=lambda call: call[0]):
             found.setdefault(path, []).append(output)
         return found
 
-
-def _may_match(path: str, given: object) -> bool:
-    return not isinstance(given, str) or glob_matches(given, [path])
+    def _warn_of_missed_calls(self) -> None:
+        if not self._has_selected and (self._edit or (self._filters and not self._outputs)):
+            paths = [*self._modules, *self._linen_paths]
+            warn(
+                "No layer that sv.capture selects was called, so nothing was captured or edited. "
+                f"A glob must match a whole path, such as {paths[-3:]}, and only __call__ counts "
+                "for a layer that has one."
+            )
+        selected = {
+            id(module): path
+            for path, module in self._modules.items()
+            if selects(self._filters, self._tests[path])
+        }
+        for module in self._modules.values():
+            for name, value in attributes(module).items():
+                while isinstance(value, HasRecipe):
+                    value = value.recipe.fn
+                is_call = is_bound_method(value) and value.__name__ == "__call__"
+                if is_call and id(value.__self__) in selected:
+                    warn(
+                        f"sv.capture cannot see calls of {selected[id(value.__self__)]!r} through "
+                        f"{type(module).__name__}.{name}. Hold the layer there, not its __call__."
+                    )

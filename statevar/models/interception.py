@@ -12,7 +12,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -70,7 +70,7 @@ class Interceptor:
                         stack.enter_context(_tapped(cls, name))
             yield
 
-    def _is_under_plain_jax(self) -> bool:
+    def is_under_plain_jax(self) -> bool:
         frame, trace = self._started_in
         return current_trace() is not trace and (current_frame() is frame or under_plain_jax())
 
@@ -87,11 +87,19 @@ def interceptors() -> list[Interceptor]:
 
 def intercepted(call: LayerCall, run: Run) -> PyTree:
     active = interceptors()
-    if any(one._is_under_plain_jax() for one in active):
+    if any(one.is_under_plain_jax() for one in active):
         active[-1]._renew_caches()
     for one in reversed(active):
         run = functools.partial(one.on_call, call, run)
     return run()
+
+
+def known_as(module: Any, known: Container[int]) -> int | None:
+    """The id among `known` of the module, or of the one that it is a copy of by `map_values`."""
+    while isinstance(module, Module) and id(module) not in known:
+        original = module._watch_state.original
+        module = None if original is None else original()
+    return id(module) if id(module) in known else None
 
 
 def is_sowing_wanted() -> bool:

@@ -18,8 +18,10 @@ from statevar.core.arraylike import unwrap
 from statevar.core.attributes import attributes
 from statevar.core.cell import Layout
 from statevar.core.composite import first_arrays
+from statevar.core.constraints import unconstrained
 from statevar.core.construction import first_array
-from statevar.core.forms import Form
+from statevar.core.forms import Form, is_inexact
+from statevar.core.quantities import unit_name
 from statevar.core.settings_key import equality_key, settings_key, usual_parts
 from statevar.core.stored import is_abstract, presents_another_value, transform_of
 from statevar.core.structure import PyTree
@@ -35,6 +37,7 @@ from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target, join
 from statevar.graph.variable_attributes import note_attribute_read
 from statevar.graph.walk import is_stateful
+from statevar.models.interception import interceptors
 from statevar.pickles import public
 from statevar.transforms.wrapper import api_boundary, require_callable
 
@@ -60,7 +63,7 @@ def map_values(fn: Function, target: T, *others: Target, only: Filter | None = N
     Args:
         fn: It may change the shape and the dtype. Of a value that is a dict, it gets each item.
         target: A variable, a module or a container of them.
-        *others: Targets with variables at the same paths.
+        *others: Targets with variables at the same paths, or dicts by path, such as gradients.
         only: A filter, as in `variables`.
 
     Examples:
@@ -71,7 +74,7 @@ def map_values(fn: Function, target: T, *others: Target, only: Filter | None = N
         (TrainVar(bfloat16[], 1), True)
     """
     require_callable(fn, "map_values")
-    graph, other_graphs = Graph(target), [Graph(other) for other in others]
+    graph, other_graphs = Graph(target), [Graph(_as_target(other)) for other in others]
     new = {}
     for path, variable in select(graph, [] if only is None else [only]).items():
         sources = [variable, *(_counterpart(other, graph, variable) for other in other_graphs)]
@@ -85,7 +88,12 @@ def map_values(fn: Function, target: T, *others: Target, only: Filter | None = N
 
 def _counterpart(other: Graph, graph: Graph, variable: Variable) -> Variable:
     for path in graph.paths_of(variable):
-        if (found := other.find(path)) is not None:
+        if isinstance(found := other.find(path), _Given) and transform_of(variable) is not None:
+            raise StateError(
+                f"The array for {path!r} would be a raw one, but fn gets constrained values. Give "
+                "a target in place of the dict, or change .raw inside sv.temporarily."
+            )
+        if found is not None:
             return found
     raise MismatchError(
         f"Another target has no variable at {graph.paths_of(variable)[0]!r}. Its paths look like "
@@ -106,7 +114,34 @@ def _mapped(fn: Function, sources: list[Variable]) -> _New:
     result = apply(*values)
     if result is values[0]:  # a transform and its inverse would round it
         return _New(access.read(sources[0]._cell), is_stored=True)
+    if transform_of(sources[0]) is not None or sources[0].prior is not None:
+        if unit_name(result) != unit_name(values[0]):
+            raise StateError("fn changed the unit in which the transform or the prior is given.")
+        if transform_of(sources[0]) is not None and _is_narrower(result, values[0]):
+            return _New(_narrow_raw(sources[0], values[0], result), is_stored=True)
     return _New(result, is_stored=False)
+
+
+def _is_narrower(new: Any, old: Any) -> bool:
+    are_arrays = isinstance(new, jax.Array) and isinstance(old, jax.Array)
+    return are_arrays and new.shape == old.shape and is_inexact(new) and new.itemsize < old.itemsize
+
+
+def _narrow_raw(variable: Variable, old: jax.Array, new: jax.Array) -> jax.Array:
+    """A cast may round a value onto its bound. So where `fn` only cast, the raw value is cast."""
+    wide = new.astype(old.dtype)
+    rounding = jnp.where(new == old.astype(new.dtype), old - wide, 0)
+    value = wide + jax.lax.stop_gradient(rounding)
+    return unconstrained(transform_of(variable), value, variable._cell).astype(new.dtype)
+
+
+class _Given(Variable):
+    """An array that was given by path."""
+
+
+def _as_target(other: Target) -> Target:
+    is_by_path = type(other) is dict and not any(map(is_stateful, trees.leaves(other, is_stateful)))
+    return {path: _Given(value) for path, value in other.items()} if is_by_path else other
 
 
 def _abstract_value(variable: Variable) -> PyTree:
@@ -154,8 +189,8 @@ def _require_alike(first: Graph, other: Graph, number: int) -> None:
         if ours.get(path) != theirs.get(path):
             raise MismatchError(
                 f"Cannot stack members 0 and {number}, which differ at {path or 'the root'!r}. "
-                "They need the same classes, ties, shapes, dtypes and plain attributes. Hold a "
-                "setting that differs in an sv.Parameter."
+                "They need the same classes, ties, shapes, dtypes, units and plain attributes. "
+                "Hold a setting that differs in an sv.Parameter."
             )
 
 
@@ -268,8 +303,11 @@ class _Copier(Planner):
 
 
 def _note_original(twin: Module, original: Module) -> None:
-    """A trace that reads an attribute of the copy depends on that of the original."""
-    if twin._watch_state.home is not None:
+    """A trace that reads an attribute of the copy depends on that of the original.
+
+    And to `capture` and reports, a call of the copy is one of the original.
+    """
+    if twin._watch_state.home is not None or interceptors():
         twin._watch_state.original = weakref.ref(original)
 
 

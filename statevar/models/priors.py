@@ -61,7 +61,11 @@ def _log_density(variable: Variable) -> jax.Array:
     value = variable.value
     if is_quantity(value):  # distributions take bare numbers, here in the variable's unit
         (value,) = jax.tree.leaves(value)
-    densities = variable.prior.log_prob(value)
+    try:
+        densities = variable.prior.log_prob(value)
+    except Exception as error:
+        error.add_note(f"The prior of {variable._cell} was given a {type(value).__name__}.")
+        raise
     if jnp.size(densities) > variable.size:
         raise ShapeError(
             f"The prior of {variable._cell} gives densities of the shape {jnp.shape(densities)}, "

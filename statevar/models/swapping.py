@@ -8,12 +8,13 @@ from typing import Any
 
 from statevar import _jax
 from statevar.core import access
+from statevar.core.arraylike import unwrap
 from statevar.core.cell import Binding, Cell, buffer_lock
 from statevar.core.frames import Frame, current_frame, current_trace, peek
-from statevar.core.stored import as_stored
+from statevar.core.stored import as_stored, stored_form, transform_of
 from statevar.core.variable import Variable
 from statevar.core.view import root_of
-from statevar.errors import MismatchError
+from statevar.errors import MismatchError, StateError
 from statevar.graph.paths import Graph, Target
 from statevar.graph.walk import is_container, is_stateful, walk
 from statevar.models.selecting import refuse_views
@@ -28,7 +29,8 @@ def temporarily(target: Target, values: Any = None) -> Iterator[None]:
     Args:
         target: A variable, a module or a container of them.
         values: What they hold at the start of the block: another target with the same paths, or a
-            dict by path, as `dict_data()` gives. A dict may leave some out.
+            dict by path, as `dict_data()` gives. A dict may leave some out. For a single
+            variable, its value.
 
     Examples:
         >>> w, calls = sv.TrainVar(1.0), sv.Variable(0.0)
@@ -79,7 +81,9 @@ def _by_variable(graph: Graph, target: Target, values: Any) -> dict[Variable, An
     """`values` may have more paths than the target, or as a dict fewer, but not both."""
     is_dict = isinstance(values, Mapping)
     if isinstance(target, Variable) and not (is_dict and values.keys() == graph.variables.keys()):
-        return {root_of(target): values}
+        origin = root_of(target)
+        is_constrained = origin is target and transform_of(target) is not None
+        return {origin: stored_form(target, unwrap(values)) if is_constrained else values}
     found: dict[Variable, Any] = {}
     if _is_nested_target(values):
         other = Graph(values)
@@ -93,6 +97,7 @@ def _by_variable(graph: Graph, target: Target, values: Any) -> dict[Variable, An
         found = {v: x for path, x in by_path.items() if (v := graph.find(path)) is not None}
         unknown = [path for path in by_path if graph.find(path) is None]
         may_lack = not unknown
+        _refuse_unclear_numbers(found)
     else:
         raise TypeError(
             f"values must be a dict by path or another target, but got {type(values).__name__}."
@@ -112,3 +117,13 @@ def _is_nested_target(values: Any) -> bool:
     items = values.values() if isinstance(values, Mapping) else [values]
     nested = [item for item in items if not isinstance(item, Variable)]
     return any(is_stateful(visit.node) for visit in walk(nested, is_container))
+
+
+def _refuse_unclear_numbers(values: dict[Variable, Any]) -> None:
+    """An array comes from `dict_data`, an optimizer or a sampler. A number was typed by hand."""
+    for variable, value in values.items():
+        if transform_of(variable) is not None and type(value) in (int, float):
+            raise StateError(
+                f"By path, {variable._cell} is given its raw value, which {value} may not be meant "
+                "as. Assign its .value inside the block, or give an array for the raw value."
+            )

@@ -201,6 +201,15 @@ def test_a_dict_keeps_its_order_and_no_change_is_lost():
     assert v["a"] == 3
 
 
+def test_nested_dicts():
+    cache = sv.Variable({"layer": {"keys": X}})
+    sv.jit(lambda: cache.__setitem__(("layer", "keys"), 2 * X))()
+    cache["layer", "keys"] += 1
+    assert "layer" in cache and cache["layer"]["keys"].tolist() == [3, 5]
+    with pytest.raises(sv.StateError, match="inner_key"):
+        cache["layer"]["keys"] += 1
+
+
 def test_what_merely_wraps_an_array_is_converted():
     for wrapped in (nnx.Param(jnp.array(X)), u.Quantity(jnp.array(X))):
         assert isinstance(sv.Variable(wrapped).value, jax.Array)

@@ -81,6 +81,26 @@ def test_every_optimizer(name):
     assert jax.tree.structure(optimizer.optax_state) == jax.tree.structure(state)
 
 
+OPTIMIZERS_OF_ANY_SIZE = {
+    name: make
+    for name, make in OPTIMIZERS.items()
+    if name not in ("noisy_sgd", "partition", "sophia")
+}
+OPTIMIZERS_OF_ANY_SIZE["decay, then clip"] = lambda: optax.chain(
+    optax.add_decayed_weights(1.0), optax.clip_by_global_norm(0.1), optax.sgd(0.1)
+)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS_OF_ANY_SIZE)
+def test_a_frozen_variable_is_as_good_as_absent(name):
+    frozen, absent, make = Model(), Model(), OPTIMIZERS_OF_ANY_SIZE[name]
+    sv.freeze(frozen.w)
+    for model, target in ((frozen, frozen), (absent, {"b": absent.b})):
+        optimizer = sv.Optimizer(target, make())
+        sv.for_loop(lambda _, o=optimizer, m=model: o.minimize(m.loss), length=3)
+    assert_params(frozen, {"w": START["w"], "b": absent.b.value}, rtol=1e-3, atol=1e-5)
+
+
 def test_lookahead_is_refused():
     with pytest.raises(sv.StateError, match="two copies"):
         sv.Optimizer(Model(), optax.lookahead(optax.sgd(0.1), 2, 0.5))

@@ -181,3 +181,23 @@ def test_summaries_keep_no_memory(make):
         assert (used_after(20) - before) / 20 < 2000
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, sv.jit])
+def test_a_copy_that_is_made_inside_counts_as_the_model(make, wrap):
+    model = make()
+
+    def doubled(x):
+        return sv.map_values(lambda a: 2 * a, model, only=sv.TrainVar)(x)
+
+    assert_allclose(wrap(sv.capture(doubled, model, "first"))(X)[1]["first"], [2 * X @ FIRST])
+
+
+def test_a_missed_call_gives_a_warning():
+    model = Ours()
+    assert list(sv.capture(model.__call__, model, "")(X)[1]) == [""]
+    with pytest.warns(sv.StateWarning, match="nothing was captured or edited"):
+        sv.capture(model, model, "frist", edit=lambda path, y: 0 * y)(X)
+    model.shortcut = sv.jit(model.first.__call__)
+    with pytest.warns(sv.StateWarning, match="through Ours.shortcut"):
+        sv.capture(model, model, "first")(X)

@@ -166,3 +166,19 @@ def test_an_error_names_the_variable():
     with pytest.raises(IndexError) as caught:
         sv.map_values(lambda a: a[0], Ours())
     assert "'first.calls'" in caught.value.__notes__[-1]
+
+
+def test_a_step_along_a_gradient(make):
+    model = make()
+    grads = sv.grad(lambda: model(X).sum(), wrt=model)()
+    moved = sv.map_values(lambda w, grad: w - 0.5 * grad, model, grads, only=sv.TrainVar)
+    assert_allclose(kernels(moved), np.array([FIRST, SECOND]) - 0.5 * np.array([*grads.values()]))
+    with pytest.raises(sv.StateError, match="raw one"):
+        sv.map_values(jnp.add, {"w": sv.TrainVar(1.0, transform=sv.positive())}, {"w": 1.0})
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, sv.jit])
+def test_casting_a_value_near_its_bound(wrap):
+    share = sv.TrainVar(0.999, transform=sv.interval(0, 1))
+    grad = wrap(sv.grad(lambda: sv.map_values(halved, share).raw.astype(float), wrt=share))()
+    assert_allclose(grad, 1, rtol=0.02)

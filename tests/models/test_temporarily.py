@@ -57,7 +57,7 @@ def test_under_plain_jax():
     w = sv.TrainVar(1.0, transform=sv.positive())
 
     def at(raw):
-        with sv.temporarily(w, raw):
+        with sv.temporarily(w.raw, raw):
             return w.value
 
     assert_allclose(jax.jit(jax.grad(at))(0.0), 0.5)
@@ -70,3 +70,11 @@ def test_values_that_do_not_fit_change_nothing():
         with pytest.raises(sv.StateError), sv.temporarily(model, values):
             pytest.fail("the block ran")
     assert_allclose(kernels(model), [FIRST, SECOND])
+
+
+def test_a_constrained_variable_is_given_a_value():
+    w = sv.TrainVar(5.0, transform=sv.positive())
+    with sv.temporarily(w, 0.125):
+        assert_allclose(w.value, 0.125, rtol=1e-5)
+    with pytest.raises(sv.StateError, match="raw value"), sv.temporarily({"w": w}, {"w": 0.125}):
+        pytest.fail("the block ran")

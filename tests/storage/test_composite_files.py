@@ -110,14 +110,31 @@ def test_the_stored_files_open():
             lambda: sv.TrainVar(1.0, transform=sv.positive()),
             lambda: sv.TrainVar(1.0, transform=sv.interval(0, 2)),
         ),
+        (
+            lambda: sv.TrainVar(1.0, transform=distrax.ScalarAffine(0.0, 2.0)),
+            lambda: sv.TrainVar(1.0, transform=distrax.ScalarAffine(0.0, 3.0)),
+        ),
         (lambda: sv.Variable(sparse.eye(2, 2)), lambda: sv.Variable(sparse.eye(2, 3))),
     ],
 )
 def test_numbers_with_another_meaning_are_refused(saved, target, tmp_path):
     sv.save(tmp_path / "run", {"v": saved()})
-    with pytest.raises(sv.CheckpointError, match="Another unit, transform or structure"):
-        sv.restore(tmp_path / "run", {"v": target()})
-    assert sv.restore(tmp_path / "run", {"v": target()}, convert=lambda _, x: x).restored
+    for convert in (None, lambda path, array: array.T):
+        with pytest.raises(sv.CheckpointError, match="Another unit, transform or structure"):
+            sv.restore(tmp_path / "run", {"v": target()}, convert=convert)
+    assert sv.restore(sv.load_arrays(tmp_path / "run"), {"v": target()}).restored
+
+
+@pytest.mark.parametrize("form", [lambda stack: stack, lambda stack: stack.dict_data()])
+def test_restoring_from_a_live_model(form):
+    source, target = model(), model(1.5)
+    del source.length, target.length
+    sv.restore(
+        form(sv.variables(source, sv.Not("optimizer.*"))), target, only=sv.Not("optimizer.*")
+    )
+    assert_same(target, source)
+    with pytest.raises(sv.CheckpointError, match="Another unit"):
+        sv.restore(form(sv.variables([sv.Variable(1.0 * u.mV)])), [sv.Variable(1.0 * u.volt)])
 
 
 def test_a_variable_that_was_saved_before_it_had_a_transform(tmp_path):

@@ -116,3 +116,11 @@ def test_files_that_are_links(tmp_path):
         (link := tmp_path / "linked" / name).parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(tmp_path / "real" / name)
     assert stored_value(tmp_path / "linked") == 1
+
+
+def test_stored_files_that_were_written_without_locks():
+    """Their layout is that of an object store."""
+    stored = Path(__file__).parent / "data" / "attempts"
+    assert manifest.read(stored / "checkpoint").attempt
+    assert sv.load_arrays(stored / "checkpoint")["w"].tolist() == [1.5, 2.5]
+    assert sv.load_model(stored / "model").w.tolist() == [1.5, 2.5]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.regions import Region, view
 from statevar.core.arraylike import unwrap
 from statevar.core.dtypes import DTYPES, is_key, plain_numbers
+from statevar.core.forms import Form
+from statevar.core.variable import Variable
 from statevar.graph.paths import ROOT_PATH, join, labels
 
 
@@ -48,11 +51,24 @@ def from_mapping(mapping: Mapping[Any, Any]) -> MappingSource:
     while pending:
         prefix, inner = pending.pop()
         for key, value in inner.items():
+            path = join(prefix, str(key))
             if isinstance(value, Mapping):
-                pending.append((join(prefix, str(key)), value))
+                pending.append((path, value))
             else:
-                source.add(join(prefix, str(key)), value)
+                _add_value(source, path, value)
     return source
+
+
+def _add_value(source: MappingSource, path: str, given: Any) -> None:
+    """A variable gives its value. An array, or a pytree of them, is what the target is to store."""
+    value = unwrap(given)
+    kinds = (type(given).__name__,) if isinstance(given, Variable) else ()
+    form = Form.of(value, None) or Form(None, None)
+    for i, (label, leaf) in enumerate(zip(form.labels, form.leaves(value, path), strict=True)):
+        name = join(path, label) if label else path
+        source.add(name, leaf)
+        entry = source.entries[name]
+        source.entries[name] = dataclasses.replace(entry, kinds=kinds, meaning=form.meaning(i))
 
 
 class MsgpackSource(MappingSource):

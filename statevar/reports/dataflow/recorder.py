@@ -17,7 +17,7 @@ from statevar.core.structure import PyTree
 from statevar.core.variable import Variable
 from statevar.graph import trees
 from statevar.graph.walk import is_stateful
-from statevar.models.interception import Interceptor, LayerCall, Run
+from statevar.models.interception import Interceptor, LayerCall, Run, known_as
 from statevar.reports.dataflow.layers import Layer, Structure
 
 #: Starts the name of a call's scope, and of its marks. The call's number follows.
@@ -43,10 +43,10 @@ class Recorder(Interceptor):
         self.running: list[Layer] = []
 
     def on_call(self, call: LayerCall, run: Run) -> PyTree:
-        known = self.structure.modules.get(id(call.module))
-        if known is None:
+        key = known_as(call.module, self.structure.modules)
+        if key is None:
             return run()
-        layer = known[1].at(call.path)
+        layer = self.structure.modules[key][1].at(call.path)
         if call.path:
             layer.type = type(call.linen_layer).__name__
         return self.record(layer, call.method, run)
