@@ -122,6 +122,12 @@ class Checkpointer:
         finally:
             if self._preemption is not None:
                 self._preemption.close()
+        is_unheeded = self._preemption is not None and self._preemption.was_signalled
+        if is_unheeded and not self.preempted and exc_info[0] is None:
+            warn(
+                "A preemption signal came after the last call of save, so no step was stored for "
+                "it, and the program goes on. It may be ended soon."
+            )
 
     def __repr__(self) -> str:
         return f"Checkpointer({str(self.directory)!r}, keep={self._keep}, every={self._every})"
@@ -178,9 +184,9 @@ class Checkpointer:
         with between_steps("save"):
             self.wait()
             self._start(step, self._numbers(metrics), manifest.plain_data(metadata, "metadata"))
-        if is_last:
+        if is_last and self._preemption is not None:
             self.wait()
-            self.preempted = True
+            self.preempted, self._preemption.was_signalled = True, False
         return True
 
     def _start(self, step: int, numbers: dict[str, float], metadata: Any) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
+import numpy as np
 
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.in_memory import MappingSource
@@ -132,16 +133,17 @@ def _converted(
                 raise
             if array is None:
                 raise TypeError(f"convert gave None for '{path}'. It must return every array.")
-            converted.add(entry.path, array)
-            new = converted.entries[entry.path]
-            is_alike = (new.shape, new.dtype) == (stored.shape, stored.dtype.name)
-            if is_alike:
-                new = entry
-            elif entry.meaning or meaning_of(match.variable):  # that is still to be checked
-                new = dataclasses.replace(entry, shape=new.shape, dtype=new.dtype, weak=new.weak)
-            else:
-                new = dataclasses.replace(new, is_raw=entry.is_raw)
-            converted.entries[entry.path] = new
+            # One stored array may lead to several variables, each with a result of its own.
+            name = f"{entry.path} (for {path})" if entry.path in converted.entries else entry.path
+            is_reusable = isinstance(array, np.ndarray) and not np.may_share_memory(array, stored)
+            converted.add(name, array.copy() if is_reusable else array)
+            new = converted.entries[name]
+            if (new.shape, new.dtype) == (stored.shape, stored.dtype.name):
+                new = dataclasses.replace(entry, path=name)
+            else:  # what its numbers mean has not changed
+                known = {"kinds": entry.kinds, "is_raw": entry.is_raw, "meaning": entry.meaning}
+                new = dataclasses.replace(new, **known)  # type: ignore[arg-type]
+            converted.entries[name] = new
             entries.append(new)
         found[path] = Match(match.variable, entries)
     return converted, found
@@ -238,7 +240,7 @@ def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> No
         ),
         "Wrong shape (only a batch axis may differ; see convert= and only=)": shapes,
         "Wrong dtype (cast=True converts numbers, but not complex ones to real)": dtypes,
-        "Another unit, transform or structure (restore from your own conversion of sv.load_arrays)": meanings,
+        "Another unit, transform or structure (convert sv.load_arrays, and restore that)": meanings,
     }
     lines = []
     for title, problems in sections.items():

@@ -42,15 +42,14 @@ class Preemption:
             signal.signal(number, handler)
 
     def is_announced(self) -> bool:
-        """Whether any process has had notice since the last call. All must call this together."""
+        """Whether any process has had notice. All must call this together.
 
-        def has_notice() -> bool:
-            return _has_notice_of_jax() or self.was_signalled
-
-        is_announced = any(Team().gather(has_notice))
-        if is_announced:
-            self.was_signalled = False
-        return is_announced
+        The notice stays until the caller has saved, and clears `was_signalled`.
+        """
+        if any(Team().gather(lambda: _has_notice_of_jax() or self.was_signalled)):
+            self.was_signalled = True
+            return True
+        return False
 
     def close(self) -> None:
         for number, handler in self._handlers.items():

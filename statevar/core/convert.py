@@ -85,7 +85,7 @@ def _kind(dtype: Any) -> int | None:
 def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
     """`value` as a JAX or NumPy array, and whether its dtype may adapt to a variable's."""
     if not isinstance(value, jax.Array):
-        _refuse_lost_meaning(value, subject)
+        refuse_lost_meaning(value, subject)
         value = value.__jax_array__() if hasattr(value, "__jax_array__") else value
     if isinstance(value, jax.Array):
         return value, value.aval.weak_type
@@ -94,7 +94,7 @@ def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
         leaves = jax.tree.leaves(value, is_leaf=lambda item: not isinstance(item, list | tuple))
         arrays = [leaf for leaf in leaves if type(leaf) not in _NUMBERS]
         for leaf in arrays:
-            _refuse_lost_meaning(leaf, subject)
+            refuse_lost_meaning(leaf, subject)
         _check_mixed_kinds(arrays, subject)
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(arrays)):
             return _unwrapped(jnp.asarray(jax.tree.map(jnp.asarray, value)), subject)
@@ -115,7 +115,7 @@ def _unwrapped(value: Any, subject: object) -> tuple[Any, bool]:
     return array.astype(array.dtype.newbyteorder("="), copy=False), adapts
 
 
-def _refuse_lost_meaning(value: object, subject: object) -> None:
+def refuse_lost_meaning(value: object, subject: object) -> None:
     """Conversion to an array would keep the numbers, and silently drop what they stand for."""
     if type(value) in _NUMBERS or type(value) is np.ndarray:
         return

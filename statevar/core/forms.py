@@ -86,7 +86,7 @@ class Form:
         return [unit_name(node) for node in nodes for _ in jax.tree.leaves(node)]
 
     def meaning(self, position: int, shape: tuple[int, ...] = ()) -> str:
-        """What must be the same in two variables, for one's array of this shape to suit the other."""
+        """What two variables must agree in, for an array of one to suit the other."""
         settings = [] if self.structure is None else _settings(self.skeleton(), position)
         if self.transform is not None:
             settings.append(f"raw {fingerprint(self.transform, shape)}")

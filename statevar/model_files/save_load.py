@@ -21,7 +21,7 @@ from statevar.checkpoints.stores.locations import (
     locate,
     surviving,
 )
-from statevar.checkpoints.stores.objects import ObjectPath, has_bytes
+from statevar.checkpoints.stores.objects import has_bytes, version_of
 from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.model_files import text as text_format
@@ -190,14 +190,14 @@ def load_model(path: PathLike, *, allow: Any = (), codecs: Iterable[Codec] = ())
 def _load(given: Path, names: Names, codecs: dict[str, Codec]) -> Any:
     with explained(f"read {given}"):
         file = _structure_file(surviving(given))
-        before = _version(file)
+        before = version_of(file)
         text, document = _read(file)
     index = Index(file, text, document["model"])
     index.require_allowed(names)
     reader = ValueReader(file.parent / document.get("attempt", ""), document["weights"])
     model = Decoder(index, names, codecs, reader).decode(document["model"])
     with explained(f"read {given}"):
-        if _version(file) != before:  # the values may be those of a newer save
+        if version_of(file) != before:  # the values may be those of a newer save
             raise CheckpointError(f"{given} was replaced while it was being read. Try again.")
     if reader.zeroed:
         warn(
@@ -217,10 +217,6 @@ def _document(
     others = place_values(model, encoder.arrays, combine=combine, weights=weights)
     mark_floats(document)
     return document, others
-
-
-def _version(file: Path) -> object:
-    return file.version() if isinstance(file, ObjectPath) else file.stat().st_ino
 
 
 def _chosen_format(format: str, file: Path | None) -> str:

@@ -55,13 +55,23 @@ def compare(old: Source, new: Source) -> Differences:
                 amounts = measure_change(old.read(path), new.read(path))
                 if a.is_key:  # how far apart two keys are means nothing
                     amounts = dict.fromkeys(_AMOUNTS) | {"differing": amounts["differing"]}
-            is_same_kind = a.kind == b.kind or None in (a.kind, b.kind)
+            is_same_kind = _kind(a) == _kind(b) or None in (a.kind, b.kind)
             if amounts["differing"] == 0 and a.dtype == b.dtype and is_same_kind:
                 found.unchanged.append(path)
             else:
-                before = {"old_kind": a.kind, "old_size": size_text(a.shape), "old_dtype": a.dtype}
+                before = {
+                    "kind": _kind(b),
+                    "old_kind": _kind(a),
+                    "old_size": size_text(a.shape),
+                    "old_dtype": a.dtype,
+                }
                 found.changed.append(describe_entry(b) | before | amounts)
     return found
+
+
+def _kind(entry: Entry) -> str | None:
+    """The class, with any unit or transform."""
+    return f"{entry.kind} ({entry.meaning})" if entry.meaning else entry.kind
 
 
 def _are_comparable(a: Entry, b: Entry) -> bool:

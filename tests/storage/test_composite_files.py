@@ -16,6 +16,7 @@ import unxt
 from jax.experimental import sparse
 
 import statevar as sv
+from statevar import cli
 
 X = np.array([0.25, 0.5], np.float32)
 ALLOW = ["brainunit", "distrax", "numpyro", "unxt"]
@@ -145,3 +146,10 @@ def test_a_variable_that_was_saved_before_it_had_a_transform(tmp_path):
     np.testing.assert_allclose(target, [1, 1], rtol=1e-6)
     sv.restore(tmp_path / "run", target, only="0")
     np.testing.assert_allclose(target, [0.25, 1], rtol=1e-6)
+
+
+def test_diff_sees_another_unit(tmp_path, capsys):
+    for name, unit in {"a": u.mV, "b": u.volt}.items():
+        sv.save(tmp_path / name, sv.Variable(1.0 * unit))
+    assert cli.main(["diff", str(tmp_path / "a"), str(tmp_path / "b")]) == 1
+    assert "(unit mV) -> Variable (unit V)" in capsys.readouterr().out

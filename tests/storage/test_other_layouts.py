@@ -232,3 +232,41 @@ def test_slips_in_a_model_file(tmp_path, old, new):
         sv.load_model(file)
     file.write_text(text.replace("bias: true", 'bias: "auto"').replace('"y"', "x"))
     assert (sv.load_model(file).bias, sv.load_model(file).axis) == ("auto", "x")
+
+
+@pytest.mark.parametrize("name", ["weights.safetensors", "weights.npz"])
+def test_a_file_that_is_replaced_while_it_is_read(name, tmp_path):
+    def write(value):
+        arrays = dict.fromkeys("ab", np.full(2, value, np.float32))
+        new = tmp_path / f"new {name}"
+        np.savez(new, **arrays) if name.endswith("npz") else safetensors.numpy.save_file(
+            arrays, new
+        )
+        new.replace(tmp_path / name)
+
+    write(1)
+    writes, target = [2], {"a": sv.Variable((2,)), "b": sv.Variable((2,))}
+    sv.restore(tmp_path / name, target, convert=lambda _, x: [writes and write(writes.pop()), x][1])
+    assert target["a"].tolist() == target["b"].tolist() == [2, 2]
+
+
+def test_convert_gives_each_path_of_a_tie_its_own_result(tmp_path):
+    sv.save(tmp_path / "tied", dict.fromkeys(["embedding", "head"], sv.Variable(np.ones((2, 3)))))
+    target = {"embedding": sv.Variable((2, 3)), "head": sv.Variable((3, 2))}
+    sv.restore(tmp_path / "tied", target, convert=lambda path, x: 8 * x.T if path == "head" else x)
+    assert (target["embedding"].sum(), target["head"].sum()) == (6, 48)
+
+
+def test_a_mapping_that_would_lose_something_is_refused():
+    target = {"a": {"b": sv.Variable((2,))}}
+    with pytest.raises(sv.CheckpointError, match="two values"):
+        sv.restore({"a.b": np.ones(2, "f4"), "a": {"b": np.zeros(2, "f4")}}, target)
+    with pytest.raises(sv.DTypeError, match="masked"):
+        sv.restore({"a.b": np.ma.masked_equal(np.ones(2, "f4"), 1)}, target)
+
+
+def test_flax_steps_that_are_no_integers(tmp_path):
+    for name in ("checkpoint_2", "checkpoint_2.5"):
+        (tmp_path / name).write_bytes(serialization.to_bytes({"w": np.ones(2)}))
+    with pytest.raises(sv.CheckpointError, match="no integer"):
+        sv.load_arrays(tmp_path)

@@ -182,3 +182,14 @@ def test_preemption_calls_the_handler_that_was_there(tmp_path, handlers):
     assert (calls, runs[0].save(2)) == ([signal.SIGTERM], False)
     with pytest.raises(ValueError, match="preemption must be"):
         sv.Checkpointer(tmp_path, filled(1), preemption="SIGTERM")
+
+
+def test_a_notice_outlasts_a_failed_save_and_is_reported_if_no_save_follows(tmp_path):
+    with sv.Checkpointer(tmp_path / "a", sv.Variable(1.0), every=9, preemption=True) as run:
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(sv.CheckpointError):
+            run.save(1, metadata=object())
+        assert run.save(2) and run.preempted
+    late = sv.Checkpointer(tmp_path / "b", sv.Variable(1.0), preemption=True)
+    with pytest.warns(sv.StateWarning, match="after the last call of save"), late:
+        signal.raise_signal(signal.SIGTERM)

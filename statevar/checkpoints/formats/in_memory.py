@@ -13,9 +13,11 @@ import numpy as np
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.formats.regions import Region, view
 from statevar.core.arraylike import unwrap
+from statevar.core.convert import refuse_lost_meaning
 from statevar.core.dtypes import DTYPES, is_key, plain_numbers
 from statevar.core.forms import Form
 from statevar.core.variable import Variable
+from statevar.errors import CheckpointError
 from statevar.graph.paths import ROOT_PATH, join, labels
 
 
@@ -28,6 +30,7 @@ class MappingSource(Source):
 
     def add(self, path: str, value: Any, aliases: tuple[str, ...] = ()) -> None:
         value = unwrap(value)
+        refuse_lost_meaning(value, f"'{path}'")
         has_keys = isinstance(value, jax.Array) and is_key(value.dtype)
         array = self._in_memory[path] = np.asarray(plain_numbers(value) if has_keys else value)
         if has_keys:
@@ -66,6 +69,8 @@ def _add_value(source: MappingSource, path: str, given: Any) -> None:
     form = Form.of(value, None) or Form(None, None)
     for i, (label, leaf) in enumerate(zip(form.labels, form.leaves(value, path), strict=True)):
         name = join(path, label) if label else path
+        if name in source.entries:
+            raise CheckpointError(f"The mapping has two values for '{name}'. Give one.")
         source.add(name, leaf)
         entry = source.entries[name]
         source.entries[name] = dataclasses.replace(entry, kinds=kinds, meaning=form.meaning(i))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -28,7 +29,7 @@ from statevar.checkpoints.stores.locations import (
     refuse_dangling,
     surviving,
 )
-from statevar.checkpoints.stores.objects import read_part
+from statevar.checkpoints.stores.objects import read_part, version_of
 from statevar.errors import CheckpointError
 
 __all__ = ["DamagedError", "Entry", "Source", "list_steps", "open_source", "while_unchanged"]
@@ -37,6 +38,8 @@ T = TypeVar("T")
 
 _KINDS = "statevar reads its own and Orbax's checkpoints, .safetensors, .npz and Flax's msgpack"
 _MOST_TRIES = 20
+_REPLACED_WHOLE = ".safetensors", ".index.json", ORBAX_METADATA
+_FRACTIONAL_STEP = re.compile(r"checkpoint_\d+\.\d+")
 
 
 def open_source(path: PathLike) -> Source:
@@ -54,19 +57,37 @@ def open_source(path: PathLike) -> Source:
 
 
 def while_unchanged(read: Callable[[], T], *paths: PathLike) -> T:
-    """`read()`, tried again if it fails because a writer has replaced or pruned what it read."""
+    """`read()`, tried again if a writer has meanwhile replaced or pruned what it read."""
     for _ in range(_MOST_TRIES):
-        before = [*map(_stamp, paths)]
+        stamps, versions = [*map(_stamp, paths)], [*map(_file_versions, paths)]
         try:
-            return read()
+            result = read()
         except CheckpointError as error:
-            if [*map(_stamp, paths)] == before:
+            if ([*map(_stamp, paths)], [*map(_file_versions, paths)]) == (stamps, versions):
                 raise
-            last = error
+            last = str(error)
+            continue
+        # Our checkpoints notice that by their checksums, but other files would be read as a mix.
+        if [*map(_file_versions, paths)] == versions:
+            return result
+        last = "its files were replaced."
     raise CheckpointError(
         f"{paths[0]} was changed by its writer during each of {_MOST_TRIES} tries to read it. Have "
         f"the writer keep more steps. The last try said: {last}"
     )
+
+
+def _file_versions(path: PathLike) -> list[object]:
+    """Of the files that other tools' formats read at this path."""
+    found = surviving(locate(path))
+    with contextlib.suppress(OSError):
+        if found.is_file() and not found.name.endswith(".index.json"):
+            return [version_of(found)]
+        folder = found.parent if found.is_file() else found
+        if not (folder / MANIFEST).is_file():
+            files = [child for child in folder.iterdir() if child.name.endswith(_REPLACED_WHOLE)]
+            return [version_of(file) for file in sorted(files)]
+    return []
 
 
 def _stamp(path: PathLike) -> object:
@@ -104,7 +125,14 @@ def _open_file(file: Path) -> Source:
 def _open_folder(folder: Path) -> Source:
     if (folder / MANIFEST).is_file() or _lost_its_manifest(folder):
         return CheckpointSource(folder)
-    if steps := list_steps(folder) or orbax_trees.steps_of(folder):
+    if steps := list_steps(folder):
+        return _open_latest(steps)
+    if steps := orbax_trees.steps_of(folder):
+        for child in filter(lambda child: _FRACTIONAL_STEP.fullmatch(child.name), folder.iterdir()):
+            raise CheckpointError(
+                f"{folder} has a step that is no integer, {child.name}. Give the path of the one "
+                "that you mean."
+            )
         return _open_latest(steps)
     if orbax_trees.holds_tree(folder) and not (folder / UNFINISHED).is_file():
         return OrbaxSource(folder)

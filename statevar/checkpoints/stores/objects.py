@@ -204,3 +204,11 @@ def read_part(file: Path | ObjectPath, start: int, count: int) -> bytes:
     with file.open("rb") as stream:
         stream.seek(start)
         return stream.read(count)
+
+
+def version_of(file: Path) -> object:
+    """It changes when the file is replaced."""
+    if isinstance(file, ObjectPath):
+        return file.version()
+    found = file.stat()
+    return found.st_ino, found.st_mtime_ns
