@@ -20,7 +20,7 @@ VERSION = 2
 
 #: What makes each kind of object. The keys stand in users' files, so only the values may change.
 _MAKERS = {
-    "composite variable": "core.variable:_unpickle_composite",
+    "composite variable": "core.variable_pickles:make_composite",
     "container": "core.containers:_blank",
     "damage error": "checkpoints.formats.entries:DamagedError",
     "linen module": "interop.linen:LinenModule",
@@ -37,7 +37,7 @@ _MAKERS = {
     "summary row": "reports.summary:Row",
     "table": "reports.render.tables:Table",
     "transformed": "transforms.wrapper:_remake",
-    "variable": "core.variable:_unpickle_data",
+    "variable": "core.variable_pickles:make_plain",
     "view": "core.view:_unpickle",
 }
 

@@ -7,7 +7,6 @@ jax.config.update("jax_num_cpu_devices", 8)
 _OPTIMIZED = (
     "examples",
     "test_checkpoint",
-    "test_control_flow",
     "test_model_files",
     "test_pack_math",
     "test_shipping",
@@ -20,6 +19,15 @@ def quick_compilation(request):
     """Most tests spend their time on compiling programs that then run once."""
     is_quick = not any(name in _OPTIMIZED for name in (request.path.parent.name, request.path.stem))
     jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.fixture
+def optimized():
+    """For one test that compares closely, in a file that otherwise compiles quickly."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture

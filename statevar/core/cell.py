@@ -112,6 +112,10 @@ class Holder:
         """The same, for a caller that has done with the array before it lets go of the lock."""
         return self.share(cell)
 
+    def adopt(self, value: Stored) -> bool:
+        """Take an assigned value if it suits, which spares steps from preparing all cells again."""
+        return False
+
     def release(self) -> None:
         """The cell is about to take another value."""
 
@@ -217,7 +221,8 @@ class Cell(Binding):
     def store(self, value: Stored) -> None:
         with buffer_lock:
             self.thaw()
-            self.replace(value)
+            if not (isinstance(self.value, Holder) and self.value.adopt(value)):
+                self.replace(value)
             self.adopt_type(value)
 
     def freeze(self) -> None:

@@ -11,9 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
-import numpy as np
 
-from statevar import _jax
 from statevar._jax import EAGER, current_trace
 from statevar.core import access
 from statevar.core.arraylike import ArrayLike, unwrap
@@ -36,16 +34,16 @@ from statevar.core.construction import (
     zeros_if_shape,
 )
 from statevar.core.convert import Placeholder
-from statevar.core.dtypes import DTYPES, KEY_IMPLS, on_device, plain_numbers
 from statevar.core.forms import Form
 from statevar.core.frames import current_frame, innermost, note_in_place, open_frames, peek
 from statevar.core.indexing import evaluated, with_item
 from statevar.core.special_attributes import RawAttribute, TrainableAttribute, TransformAttribute
 from statevar.core.user_code import assigns_to_a_name
+from statevar.core.variable_pickles import reduced
 from statevar.core.variable_repr import variable_repr
 from statevar.core.watch import changed_in_trace
 from statevar.errors import DTypeError
-from statevar.pickles import public, reduction
+from statevar.pickles import public
 
 _open_frame = innermost.get
 
@@ -343,21 +341,7 @@ class Variable(ArrayLike):
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
-        leaves, (form, layouts, ready, own) = self._flatten()
-        if form is not None:
-            pairs = zip(leaves, layouts, strict=True)
-            parts = [Variable._from_arrays(None, [leaf], [axes], None) for leaf, axes in pairs]
-            made_of = type(self), form.skeleton(), form.transform, parts, ready
-            return *reduction("composite variable", *made_of), own.values
-        (leaf,), ((batch_axis, axis_names, _),) = leaves, layouts
-        dtype = str(leaf.dtype) if isinstance(leaf, jax.Array) and not _jax.is_weak(leaf) else None
-        if dtype in DTYPES or dtype in KEY_IMPLS:
-            # JAX's own pickle of an array names its private modules, which move between releases.
-            leaf = np.asarray(plain_numbers(leaf))
-        else:
-            dtype = None
-        described = type(self), leaf, dtype, batch_axis, axis_names, ready
-        return *reduction("variable", *described), own.values
+        return reduced(self, Variable)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         set_attributes(self, state)
@@ -466,16 +450,3 @@ def _unpickle(
 ) -> Variable:
     """Version 1 pickles name this function, so it stays here as it is."""
     return cls._from_arrays(None, [leaf], [Layout(batch_axis, axis_names)], ready)
-
-
-def _unpickle_data(cls: type[Variable], data: Any, dtype: str | None, *metadata: Any) -> Variable:
-    """`data` is a NumPy array if `dtype` is given, and else the leaf itself."""
-    return _unpickle(cls, data if dtype is None else on_device(data, dtype), *metadata)
-
-
-def _unpickle_composite(
-    cls: type[Variable], skeleton: Any, transform: Any, parts: list[Variable], ready: bool | None
-) -> Variable:
-    arrays = [part._cell.value for part in parts]
-    form = Form.from_skeleton(skeleton, transform)
-    return cls._from_arrays(form, arrays, [part._layout for part in parts], ready)

@@ -11,7 +11,8 @@ from statevar.graph.walk import NODES, STATEFUL, is_container, is_stateful
 _SHORT = 64
 #: Of a longer one, this many of the items that were searched before are searched again.
 _OVERLAP = 16
-_SCALARS = frozenset({bool, int, float, str, type(None)})
+_NUMBERS = frozenset({bool, int, float})
+_SCALARS = _NUMBERS | {str, type(None)}
 
 
 def is_plain_container(value: object) -> bool:
@@ -36,6 +37,12 @@ class MemberSearch:
         items = container.values() if isinstance(container, dict) else container
         if len(container) <= _SHORT and _SCALARS.issuperset(map(type, items)):
             return False  # the usual case, such as a list of sizes
+        known = self.searched.get(id(container))
+        if known is not None and known[1] <= len(container):  # the usual log, of numbers
+            newest = itertools.islice(reversed(items), len(container) - known[1] + _OVERLAP)
+            if _NUMBERS.issuperset(map(type, newest)):
+                self.searched[id(container)] = container, len(container)
+                return False
         pending, seen, long_ones = [container], {id(container)}, []
         while pending:
             container = pending.pop()

@@ -10,7 +10,7 @@ import functools
 import inspect
 import itertools
 import types
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -38,115 +38,40 @@ from statevar.model_files.builtin_codecs import as_int, as_list, as_text
 from statevar.model_files.codecs import Codec
 from statevar.model_files.index import Index, Node, named_items
 from statevar.model_files.names import FACTORIES, OPTIMIZERS, TRANSFORMS, Names, name_of
+from statevar.model_files.tasks import Builder, Task
 from statevar.model_files.values import ValueReader, optimizer_fits
-
-#: Yields the nodes that it needs, is sent their objects, and returns its own. References can chain
-#: through a whole model, which is deeper than Python recurses.
-Task = Generator[Any, Any, Any]
 
 _INDEX_ENTRIES = (int, slice, np.ndarray, np.generic, Variable, types.NoneType, types.EllipsisType)
 
 
-class _Cycle(Exception):
-    """A node is needed for its own parts. An object on the way has to be filled in later."""
-
-    def __init__(self, node: Node) -> None:
-        self.node = node
-
-
-class Decoder:
+class Decoder(Builder):
     """Builds one file's model. A node with the tag `$name` is built by the method `_name`."""
 
     def __init__(
         self, index: Index, names: Names, codecs: Mapping[str, Codec], reader: ValueReader
     ) -> None:
-        self._index, self._names, self._codecs, self._reader = index, names, codecs, reader
-        self._made: dict[int, Any] = {}
-        self._started: set[int] = set()
-        self._postponed: list[tuple[Any, Task]] = []
+        super().__init__(index)
+        self._names, self._codecs, self._reader = names, codecs, reader
         #: What has to wait until every object is whole, and before that the dicts and sets.
         self._rehashing: list[tuple[Any, Callable[[], Any]]] = []
         self._finishing: list[tuple[Any, Callable[[], Any]]] = []
 
     def decode(self, root: Any) -> Any:
-        (model,) = self._run(root, self._all([root]))
-        while self._postponed:
-            self._run(*self._postponed.pop())
+        model = self._whole(root)
         for node, finish in self._rehashing + self._finishing:
             with self._index.blaming(node):
                 finish()
         return model
 
-    def _run(self, node: Any, task: Task) -> Any:
-        """Run `task`, and a task for each node that it asks for, on a stack of our own."""
-        stack, result, cycle = [(node, task)], None, None
-        try:
-            while stack:
-                node, task = stack[-1]
-                try:
-                    needed = task.send(result) if cycle is None else task.throw(cycle)
-                except StopIteration as stop:
-                    result, cycle = stop.value, None
-                except _Cycle as error:
-                    if error.node is node:
-                        raise ValueError("it is made from itself") from None
-                    cycle = error
-                else:
-                    stack.append((needed, self._build(needed)))
-                    result = cycle = None
-                    continue
-                stack.pop()
-        except Exception as error:
-            raise self._index.mistake(node, error) from error
-        return result
-
-    def _all(self, nodes: Iterable[Any]) -> Task:
-        """The object of each node. Those that are not made yet are asked for."""
-        objects = []
-        for node in nodes:
-            if type(node) is dict and "$ref" in node:
-                node = self._index.target(node)
-            if type(node) not in (list, dict):
-                objects.append(node)
-            elif id(node) in self._made:
-                objects.append(self._made[id(node)])
-            elif id(node) in self._started:
-                raise _Cycle(node)
-            else:
-                objects.append((yield node))
-        return objects
-
-    def _build(self, node: Any) -> Task:
-        self._started.add(id(node))
-        try:
-            tag = "$list" if type(node) is list else self._index.tags[id(node)]
-            if tag in builtin_codecs.VALUE_DECODERS:
-                made = builtin_codecs.VALUE_DECODERS[tag](node[tag])
-            elif tag in ("$array", "$scalar"):
-                made = self._reader.array(node)
-            elif tag in ("$class", "$function"):
-                made = self._names.find(node[tag])
-            else:
-                made = yield from getattr(self, f"_{tag[1:]}")(node)
-        finally:
-            self._started.remove(id(node))
-        self._made[id(node)] = made
-        return made
-
-    def _fill(self, node: Any, obj: Any, fill: Callable[[Any, Any], Task]) -> Task:
-        """Make `obj` known while it is blank, so that its parts can refer back to it."""
-        self._made[id(node)] = obj
-        try:
-            yield from fill(node, obj)
-        except _Cycle as cycle:
-            self._postponed.append((node, fill(node, obj)))
-            if "$codec" in cycle.node and fill != self._attributes:
-                raise  # a codec must get its containers whole
-        return obj
-
-    def _named(self, node: Node) -> Task:
-        items = named_items(node)
-        return dict(zip(items, (yield from self._all(items.values())), strict=True))
+    def _make(self, node: Any) -> Task:
+        tag = "$list" if type(node) is list else self._index.tags[id(node)]
+        if tag in builtin_codecs.VALUE_DECODERS:
+            return builtin_codecs.VALUE_DECODERS[tag](node[tag])
+        if tag in ("$array", "$scalar"):
+            return self._reader.array(node)
+        if tag in ("$class", "$function"):
+            return self._names.find(node[tag])
+        return (yield from getattr(self, f"_{tag[1:]}")(node))
 
     def _class(self, node: Node, key: str, base: Any, what: str) -> Any:
         cls = self._names.find(node[key])

@@ -5,6 +5,7 @@ Each has an attribute `array`, which a step reads its input from and stores its 
 
 from __future__ import annotations
 
+import collections
 import operator
 import weakref
 from collections.abc import Iterable, Sequence
@@ -33,6 +34,13 @@ class Owned(Holder):
 
     def look(self, cell: Cell) -> jax.Array:
         return self.array
+
+    def adopt(self, value: Any) -> bool:
+        is_alike = type(value) is type(self.array) and value.aval == self.array.aval
+        if is_alike:
+            lent.add(self)  # whoever assigned it may still have it
+            self.array = value
+        return is_alike
 
     def release(self) -> None:
         lent.discard(self)
@@ -164,7 +172,18 @@ def plain_array(cell: Cell) -> jax.Array:
 _SMALL_BYTES = 1 << 16
 
 
+#: A compiled copy is six times as quick as `device_put`, and repays compiling after this many.
+_COPIES_WORTH_COMPILING = 300
+_copies: collections.Counter[object] = collections.Counter()
+_compiled_copy = jax.jit(jnp.copy)
+
+
 def _private_copy(array: jax.Array) -> jax.Array:
-    if array.is_fully_addressable:
-        return jax.device_put(array, may_alias=False)  # unlike `jnp.copy`, it compiles nothing
-    return jnp.copy(array)
+    """A weight that is logged at every step is copied as often, so that has to be quick."""
+    if not array.is_fully_addressable:
+        return jnp.copy(array)
+    if array.nbytes <= _SMALL_BYTES and not array.committed:
+        _copies[array.aval] += 1
+        if _copies[array.aval] > _COPIES_WORTH_COMPILING:
+            return _compiled_copy(array)
+    return jax.device_put(array, may_alias=False)

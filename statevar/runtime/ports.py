@@ -102,7 +102,8 @@ def _donation_pays(jaxpr: _jax.Jaxpr, sizes: list[int]) -> bool:
     # XLA's CPU backend uses fresh results as scratch space too. Without them a step with much work
     # needs a larger block of its own, and from 32 MiB on, the allocator clears that at each call.
     is_slight = sum(sizes) < SLIGHT_STATE_BYTES and jax.default_backend() == "cpu"
-    return not is_slight or jaxprs.bytes_computed(jaxpr) < MOST_WORK_PER_BYTE * sum(sizes)
+    most_work = max(MOST_WORK_PER_BYTE * sum(sizes), SLIGHT_STATE_BYTES)
+    return not is_slight or jaxprs.bytes_computed(jaxpr) < most_work
 
 
 def _fits_in_a_pack(use: Use) -> bool:

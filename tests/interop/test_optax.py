@@ -81,19 +81,18 @@ def test_every_optimizer(name):
     assert jax.tree.structure(optimizer.optax_state) == jax.tree.structure(state)
 
 
-OPTIMIZERS_OF_ANY_SIZE = {
-    name: make
-    for name, make in OPTIMIZERS.items()
-    if name not in ("noisy_sgd", "partition", "sophia")
+#: In each of these, one parameter could affect the step of another.
+COUPLED = {
+    name: OPTIMIZERS[name] for name in ("dog", "lbfgs", "mechanize", "polyak_sgd", "prodigy", "sam")
 }
-OPTIMIZERS_OF_ANY_SIZE["decay, then clip"] = lambda: optax.chain(
+COUPLED["decay, then clip"] = lambda: optax.chain(
     optax.add_decayed_weights(1.0), optax.clip_by_global_norm(0.1), optax.sgd(0.1)
 )
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS_OF_ANY_SIZE)
+@pytest.mark.parametrize("name", COUPLED)
 def test_a_frozen_variable_is_as_good_as_absent(name):
-    frozen, absent, make = Model(), Model(), OPTIMIZERS_OF_ANY_SIZE[name]
+    frozen, absent, make = Model(), Model(), COUPLED[name]
     sv.freeze(frozen.w)
     for model, target in ((frozen, frozen), (absent, {"b": absent.b})):
         optimizer = sv.Optimizer(target, make())

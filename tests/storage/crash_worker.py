@@ -30,7 +30,7 @@ def write_until_killed(mode, folder):
         else:
             name = f"c{number}" if mode == "new" else "c"
             sv.save(f"{folder}/{name}", state, overwrite=True)
-        print(number, flush=True)
+        os.write(1, b"%d\n" % number)  # `print` may be killed before its newline
 
 
 while line := sys.stdin.readline():

@@ -206,7 +206,7 @@ class Block(sv.Module):
 
 
 @pytest.mark.parametrize("disabled", [False, True])
-def test_scan_over_a_stack_of_layers(disabled):
+def test_scan_over_a_stack_of_layers(disabled, optimized):
     stack, x = sv.vmap(Block)(jnp.arange(3)), jnp.ones(2)
 
     def by_hand(ws):

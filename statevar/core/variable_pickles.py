@@ -1,0 +1,49 @@
+"""How a variable is pickled: with NumPy's arrays, and with no structure of JAX's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from statevar import _jax
+from statevar.core.cell import Layout
+from statevar.core.dtypes import DTYPES, KEY_IMPLS, on_device, plain_numbers
+from statevar.core.forms import Form
+from statevar.pickles import reduction
+
+
+def reduced(variable: Any, plain_class: Any) -> tuple[Any, ...]:
+    """What `__reduce__` gives. Each array of a composite goes as a variable of `plain_class`."""
+    leaves, (form, layouts, ready, own) = variable._flatten()
+    if form is not None:
+        pairs = zip(leaves, layouts, strict=True)
+        parts = [plain_class._from_arrays(None, [leaf], [axes], None) for leaf, axes in pairs]
+        made_of = type(variable), form.skeleton(), form.transform, parts, ready
+        return *reduction("composite variable", *made_of), own.values
+    (leaf,), ((batch_axis, axis_names, _),) = leaves, layouts
+    dtype = str(leaf.dtype) if isinstance(leaf, jax.Array) and not _jax.is_weak(leaf) else None
+    if dtype in DTYPES or dtype in KEY_IMPLS:
+        # JAX's own pickle of an array names its private modules, which move between releases.
+        leaf = np.asarray(plain_numbers(leaf))
+    else:
+        dtype = None
+    described = type(variable), leaf, dtype, batch_axis, axis_names, ready
+    return *reduction("variable", *described), own.values
+
+
+def make_plain(
+    cls: Any, data: Any, dtype: str | None, batch_axis: int | None, names: Any, ready: bool | None
+) -> Any:
+    """`data` is a NumPy array if `dtype` is given, and else the leaf itself."""
+    leaf = data if dtype is None else on_device(data, dtype)
+    return cls._from_arrays(None, [leaf], [Layout(batch_axis, names)], ready)
+
+
+def make_composite(
+    cls: Any, skeleton: Any, transform: Any, parts: list[Any], ready: bool | None
+) -> Any:
+    arrays = [part._cell.value for part in parts]
+    form = Form.from_skeleton(skeleton, transform)
+    return cls._from_arrays(form, arrays, [part._layout for part in parts], ready)
