@@ -24,7 +24,7 @@ import statevar as sv
 
 WIDTHS = (64, 128, 256, 512)
 BATCH, IMAGE_SIZE = 32, 32
-HEAD_RATE, BODY_RATE, AVERAGING_RATE = 3e-3, 3e-4, 0.05
+HEAD_RATE, BODY_RATE, AVERAGING_RATE = 3e-3, 2e-3, 0.1
 #: The mean and the standard deviation of each colour in ImageNet.
 MEAN, DEVIATION = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 

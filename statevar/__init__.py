@@ -24,9 +24,10 @@ from statevar.errors import (
 from statevar.graph.filters import Not, variables
 from statevar.graph.module import Module
 from statevar.models.capturing import capture
-from statevar.models.mapping import map_values, stack_modules
+from statevar.models.mapping import map_values
 from statevar.models.priors import log_prior
 from statevar.models.selecting import freeze, modules, unfreeze
+from statevar.models.stacking import stack_modules
 from statevar.models.swapping import temporarily
 from statevar.pickles import unpickle
 from statevar.transforms.as_function import as_function
