@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from statevar import _jax
 from statevar.core.arraylike import unwrap
 from statevar.core.cell import Cell
 from statevar.core.frames import RuleBarrier
@@ -17,7 +18,7 @@ from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.engine.arguments import Args, Kwargs, as_tuple
 from statevar.engine.blueprint import take_apart
-from statevar.engine.capture import TraceFrame, commit
+from statevar.engine.capture import TraceFrame, commit, with_type_of
 from statevar.engine.selection import Selection, check_target
 from statevar.graph.callables import Function, Recipe
 from statevar.graph.logs import is_plain_container
@@ -404,10 +405,17 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("The primals and tangents of sv.jvp must be tuples or lists.")
     run = _Run(lambda args: fun(*args), tuple(primals), has_aux)
-    flat = run.selection.flattened(tuple(tangents), "tangents")
+    given = run.selection.flattened(tuple(tangents), "tangents")
+    flat = list(map(_varying_like, given, run.selection.primals))
     output, tangent, carried = run.apply(lambda f, p: jax.jvp(f, (p,), (flat,), has_aux=True))
     output, tangent, aux = run.in_order(output), run.in_order(tangent), run.finish(carried)
     return (output, tangent, aux) if has_aux else (output, tangent)
+
+
+def _varying_like(tangent: jax.Array, primal: jax.Array) -> jax.Array:
+    """In a `shard_map`, JAX accepts one tangent for all devices, but gives an ill-typed jaxpr."""
+    aval = jax.typeof(primal)
+    return with_type_of(tangent, aval) if _jax.varying_axes(aval) else tangent
 
 
 @public

@@ -241,6 +241,7 @@ class _LaneFrame(TraceFrame):
     def __init__(self) -> None:
         super().__init__()
         self.lane: Any = None
+        self._mesh = jax.sharding.get_abstract_mesh()
         #: What each unmapped random stream will hold if the lanes draw from it.
         self._advanced: dict[Cell, jax.Array] = {}
 
@@ -249,7 +250,8 @@ class _LaneFrame(TraceFrame):
             return super().admit(cell, outer)
         value = outer.shared()
         if cell.is_stream and not isinstance(value, Placeholder):
-            with _jax.under_trace(self.trace):  # the first draw may come from a deeper trace
+            # The first draw may come from a deeper trace, such as that of a `shard_map`.
+            with _jax.under_trace(self.trace), jax.sharding.use_abstract_mesh(self._mesh):
                 self._advanced[cell], own = fork(value, self.lane)
             return Binding(own, jax.typeof(own), outer.layout, outer.stale)
         binding = _Shared(value, outer.aval, outer.layout, outer.stale)

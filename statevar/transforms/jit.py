@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import inspect
 import types
 import weakref
@@ -17,6 +18,7 @@ from statevar._jax import EAGER, current_trace
 from statevar.core.access import all_or_nothing
 from statevar.core.cell import epochs
 from statevar.core.frames import Frame, current_frame, innermost
+from statevar.core.user_code import warn
 from statevar.engine.arguments import Args, ById, Kwargs, Split, mark_static
 from statevar.engine.capture import caching
 from statevar.engine.watching.guards import Reason
@@ -165,11 +167,26 @@ class Jitted(Transformed, Generic[P, R]):
         if trace is None:
             if caching.get():
                 self._note_miss(key, args)
-            evict = functools.partial(_evict, weakref.ref(self), key)
-            trace = CachedTrace(self.recipe, self._split(args, kwargs).check(), held, evict)
+            trace = self._new_trace(key, self._split(args, kwargs).check(), held)
         if trace.is_reusable and caching.get():
             self._remember(key, trace)
         return trace, arrays
+
+    def _new_trace(self, key: Hashable, split: Split, held: list[object]) -> CachedTrace:
+        evict = functools.partial(_evict, weakref.ref(self), key)
+        trace = CachedTrace(self.recipe, split, held, evict)
+        if trace.guards.stale_array() is None:
+            return trace
+        del trace  # it holds the old contents too
+        jax.clear_caches()
+        gc.collect()
+        trace = CachedTrace(self.recipe, split, held, evict)
+        if (array := trace.guards.stale_array()) is not None:
+            warn(
+                f"JAX goes on using the old contents of {array}, a 64-bit NumPy array that was "
+                "changed in place. Give it a 32-bit dtype, or rebind it to a copy after a change."
+            )
+        return trace
 
     def _cached(self, key: Hashable) -> CachedTrace | None:
         config, frame = _jax.current_config(), current_frame()

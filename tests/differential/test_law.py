@@ -123,6 +123,18 @@ def test_the_law():
     assert search(count, [hypothesis.Phase.generate, hypothesis.Phase.shrink], seed) >= count
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        [("vmap", [("shard_map", [("draw", "a")])]), ("draw", "a")],
+        [("bump", "a"), ("jit", [("shard_map", [("jvp", [("read", "a")])])])],
+        [("plain_checkpoint", [("setting", "a")]), ("setting", "a")],
+    ],
+)
+def test_programs_that_only_a_long_search_finds(body):
+    check((("jit", body), [("setting", "a")] * 2, False, "numpy"))
+
+
 def _dropping_a_write(cells, values, _write_all=access.write_all, **options):
     cells, values = list(cells), list(values)
     keep = max(len(cells) - 1, 1)

@@ -18,7 +18,13 @@ from statevar.core.convert import type_name
 from statevar.core.frames import Frame, peek
 from statevar.core.watch import note_read
 from statevar.engine.changes import Observation
-from statevar.engine.watching.expectations import MOST_COMPARED_BYTES, Expectation, Items, Same
+from statevar.engine.watching.expectations import (
+    MOST_COMPARED_BYTES,
+    Contents,
+    Expectation,
+    Items,
+    Same,
+)
 from statevar.engine.watching.places import Guard, Place
 from statevar.engine.watching.polling import compile_poll
 from statevar.engine.watching.reads import reads_of
@@ -117,6 +123,14 @@ class Guards:
             if binding.aval != aval or binding.layout != layout:
                 was = "has no array" if aval is None else f"was {type_name(aval)}"
                 return Reason(f"{cell} {was}, and has changed its shape, axes or sharding")
+        return None
+
+    def stale_array(self) -> Guard | None:
+        """A NumPy array of which JAX gave the trace the contents from before a change."""
+        for guard in self._guards:
+            is_array = isinstance(guard.expected, Contents) and not guard.is_own
+            if is_array and _jax.has_stale_conversion(guard.current()):
+                return guard
         return None
 
     def replay(self) -> None:
