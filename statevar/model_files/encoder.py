@@ -249,10 +249,12 @@ class Encoder:
     def _quantity(self, quantity: Any) -> Node:
         """The unit goes as text, since libraries keep theirs in registries and compare by id."""
         (magnitude,), unit = jax.tree.leaves(quantity), str(unit_of(quantity))
-        twin = builtin_codecs.quantity(type(quantity), magnitude, unit)
+        # unxt 1 makes a subclass such as `Quantity['length']` on demand, which cannot be imported.
+        kind = next(cls for cls in type(quantity).__mro__ if "[" not in cls.__name__)
+        twin = builtin_codecs.quantity(kind, magnitude, unit)
         if flatten(twin)[1] != flatten(quantity)[1]:
             raise ValueError(f"its unit is not known by its name, {unit}. Convert it, {_USE_CODEC}")
-        node = {"$quantity": self._class_name(type(quantity)), "$unit": unit}
+        node = {"$quantity": self._class_name(kind), "$unit": unit}
         return self._fields(node, magnitude=magnitude)
 
     def _module(self, module: Module) -> Node:

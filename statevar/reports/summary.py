@@ -212,10 +212,10 @@ def print_summary(
         >>> from flax import nnx
         >>> layer = sv.from_nnx(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
         >>> sv.print_summary(layer, jnp.ones((5, 2)), line_length=80)
-        Layer (type)         Output Shape     Param #     FLOPs  Previous Layer
-        ========================================================================
-        (Linear)             (5, 3)                 9        75  input
-        ========================================================================
+        Layer (type)            Output Shape       Param #      FLOPs  Previous Layer
+        ================================================================================
+        (Linear)                (5, 3)                   9         75  input
+        ================================================================================
         Total params: 9 (36 Bytes)
         Trainable params: 9 (36 Bytes)
         Non-trainable params: 0 (0 Bytes)

@@ -94,7 +94,9 @@ def test_copies(again):
 def test_the_stored_files_open():
     sv.restore(STORED / "checkpoint", target := model(1.5))
     assert_same(target, model())
-    assert_same(sv.load_model(STORED / "model.yaml", allow=ALLOW), model())
+    # The file has the exact log B(2, 3), which JAX 0.10 computes less precisely.
+    (expected := model()).share.prior._log_normalization_constant = np.float32(np.log(1 / 12))
+    assert_same(sv.load_model(STORED / "model.yaml", allow=ALLOW), expected)
     rate, sums = pickle.loads((STORED / "variables.pickle").read_bytes())
     assert (rate.transform, rate.trainable, rate.raw.item()) == (sv.interval(0, 1), False, 0)
     assert (sums["total"].tolist(), sums["count"]) == (X.tolist(), 1)
