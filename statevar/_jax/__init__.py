@@ -11,7 +11,6 @@ from statevar._jax.caches import (
     current_config,
     explains_cache_misses,
     forget_values,
-    has_stale_conversion,
     other_caches,
     own_caches,
     renew_caches,
@@ -29,6 +28,7 @@ from statevar._jax.jaxprs import (
     eval_jaxpr,
     open_jaxpr,
 )
+from statevar._jax.narrowing import detached, has_stale_conversion, inner_constants
 from statevar._jax.traces import (
     EAGER,
     JAX_DIR,
@@ -47,6 +47,7 @@ from statevar._jax.traces import (
     jit_is_disabled,
     new_slot,
     outside_traces,
+    released_on_error,
     shows_all_frames,
     under_trace,
 )
@@ -74,6 +75,7 @@ __all__ = [
     "current_config",
     "current_trace",
     "derivative_rules",
+    "detached",
     "differs_by_lane",
     "enclosing_traces",
     "eval_jaxpr",
@@ -82,6 +84,7 @@ __all__ = [
     "freezes_constants",
     "has_stale_conversion",
     "in_callback",
+    "inner_constants",
     "is_listener",
     "is_nan_error",
     "is_staging",
@@ -92,6 +95,7 @@ __all__ = [
     "other_caches",
     "outside_traces",
     "own_caches",
+    "released_on_error",
     "renew_caches",
     "row_aval",
     "shows_all_frames",

@@ -18,7 +18,6 @@ import types
 from collections.abc import Callable, Iterator
 
 import jax
-import numpy as np
 
 from statevar._jax.traces import JAX_DIR
 
@@ -116,17 +115,6 @@ def current_config() -> object:
     """The same object for as long as JAX itself would reuse a trace (x64, mesh, precision...)."""
     with _context(None):
         return _config_probe.eval_shape()
-
-
-def has_stale_conversion(array: object) -> bool:
-    """JAX narrows a 64-bit NumPy array once, and uses that for as long as any trace holds it."""
-    if type(array) is not np.ndarray or array.dtype.kind not in "iufc" or not array.ndim:
-        return False
-    if not array.dtype.isnative or jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
-        return False
-    (converted,) = map(np.asarray, jax.make_jaxpr(lambda: array)().consts)
-    with np.errstate(all="ignore"):
-        return converted.tobytes() != array.astype(converted.dtype).tobytes()
 
 
 def explains_cache_misses() -> bool:

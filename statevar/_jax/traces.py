@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -55,6 +56,16 @@ def freezes_constants(trace: Trace) -> bool:
 def is_staging(trace: Trace = None) -> bool:
     """Whether operations are being recorded rather than run, by default under the current trace."""
     return any(map(freezes_constants, enclosing_traces(trace or current_trace())))
+
+
+@contextlib.contextmanager
+def released_on_error() -> Iterator[None]:
+    """JAX empties a trace only if it succeeds. One that fails would hold its constants for good."""
+    try:
+        yield
+    except BaseException:
+        current_trace().invalidate()  # type: ignore[attr-defined]
+        raise
 
 
 def jit_is_disabled() -> bool:

@@ -175,7 +175,7 @@ def stage(
     found: dict[str, Any] = {}
 
     def body(*tracers: jax.Array) -> list[jax.Array]:
-        with frame:
+        with _jax.released_on_error(), frame:
             arrays, found["blueprint"], found["outer"] = take_apart(fn(*tracers), frame.opened)
             writes = frame.writes()
             found["writes"], found["touched"] = list(writes), list(frame.bindings)
@@ -202,7 +202,7 @@ def stage(
 
 def _kept(constant: object) -> object:
     """Guards compare a small NumPy array by content, so the trace must keep that content."""
-    return copy.copy(constant) if is_compared_array(constant) else constant
+    return copy.copy(constant) if is_compared_array(constant) else _jax.detached(constant)
 
 
 def named(fn: Function, name: str) -> Function:

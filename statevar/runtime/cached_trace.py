@@ -17,6 +17,7 @@ from statevar.engine.arguments import ById, Split
 from statevar.engine.capture import StagingFrame, commit, named, read_all, stage
 from statevar.engine.changes import ModeChange, change_modes
 from statevar.engine.watching.guards import Guards, Reason, accepting_own_changes
+from statevar.engine.watching.places import Guard
 from statevar.engine.watching.running import listing_code
 from statevar.graph.callables import Function, Recipe, function_name, is_method
 from statevar.graph.walk import STATEFUL, birth
@@ -80,6 +81,10 @@ class CachedTrace:
         )
         used = [*held, *frame.types, *(observation.owner for observation in observations)]
         self.is_reusable = not any(map(_belongs_to_a_trace, (*used, *self._staged.closure)))
+
+    def stale_array(self) -> Guard | None:
+        staged = self._staged
+        return self.guards.stale_array([*staged.closure, *_jax.inner_constants(staged.jaxpr)])
 
     @functools.cached_property
     def _fingerprint(self) -> _jax.Fingerprint:

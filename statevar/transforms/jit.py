@@ -175,13 +175,13 @@ class Jitted(Transformed, Generic[P, R]):
     def _new_trace(self, key: Hashable, split: Split, held: list[object]) -> CachedTrace:
         evict = functools.partial(_evict, weakref.ref(self), key)
         trace = CachedTrace(self.recipe, split, held, evict)
-        if trace.guards.stale_array() is None:
+        if trace.stale_array() is None:
             return trace
         del trace  # it holds the old contents too
         jax.clear_caches()
         gc.collect()
         trace = CachedTrace(self.recipe, split, held, evict)
-        if (array := trace.guards.stale_array()) is not None:
+        if (array := trace.stale_array()) is not None:
             warn(
                 f"JAX goes on using the old contents of {array}, a 64-bit NumPy array that was "
                 "changed in place. Give it a 32-bit dtype, or rebind it to a copy after a change."

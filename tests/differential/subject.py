@@ -102,6 +102,11 @@ def _simple(kind, place, m, x):
     return x
 
 
+def _in_dict(x, lane):
+    """Sorting the keys would swap two values of one type, so it would raise no error."""
+    return {"values": x, "negated": -x, "which lane": lane}
+
+
 def _statement(statement, m, setting):
     kind, first, *rest = statement
     if kind == "setting":
@@ -126,8 +131,8 @@ def _statement(statement, m, setting):
         return f(*pair)
 
     def on_dict(given, _=None):
-        x, lane = given.values()
-        return {"x": f(x, lane), "lane": lane}, None
+        x, _negated, lane = given.values()
+        return _in_dict(f(x, lane), lane), None
 
     def first_of(result):
         return next(iter(result[0].values()))
@@ -178,10 +183,8 @@ def _statement(statement, m, setting):
     return {
         "jit": sv.jit(f),
         "remat": sv.remat(f),
-        "jit_of_dict": lambda x, lane: first_of(jit_of_dict({"x": x, "lane": lane})),
-        "scan_of_dict": lambda x, lane: first_of(
-            sv.scan(on_dict, {"x": x, "lane": lane}, length=STEPS)
-        ),
+        "jit_of_dict": lambda x, lane: first_of(jit_of_dict(_in_dict(x, lane))),
+        "scan_of_dict": lambda x, lane: first_of(sv.scan(on_dict, _in_dict(x, lane), length=STEPS)),
         "shard_map": lambda x, lane: on_devices(x + jnp.arange(LANES)[:, None], lane),
         "vmap": lanes,
         "scan": lambda *c: sv.scan(carried, c, length=STEPS)[0][0],

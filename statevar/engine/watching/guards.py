@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ from statevar.engine.watching.expectations import (
     Expectation,
     Items,
     Same,
+    is_compared_array,
 )
 from statevar.engine.watching.places import Guard, Place
 from statevar.engine.watching.polling import compile_poll
@@ -125,11 +126,16 @@ class Guards:
                 return Reason(f"{cell} {was}, and has changed its shape, axes or sharding")
         return None
 
-    def stale_array(self) -> Guard | None:
+    def stale_array(self, constants: Iterable[object]) -> Guard | None:
         """A NumPy array of which JAX gave the trace the contents from before a change."""
+        shapes = {constant.shape for constant in constants if isinstance(constant, np.ndarray)}
         for guard in self._guards:
-            is_array = isinstance(guard.expected, Contents) and not guard.is_own
-            if is_array and _jax.has_stale_conversion(guard.current()):
+            if guard.is_own or not isinstance(guard.expected, Contents | Same):
+                continue
+            array = guard.current()
+            # To narrow a whole data set, of which the function took a slice, would be slow.
+            is_used = isinstance(array, np.ndarray) and array.shape in shapes
+            if (is_used or is_compared_array(array)) and _jax.has_stale_conversion(array):
                 return guard
         return None
 
