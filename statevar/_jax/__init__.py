@@ -14,6 +14,7 @@ from statevar._jax.caches import (
     other_caches,
     own_caches,
     renew_caches,
+    reset_dispatch,
     spoil_caches,
 )
 from statevar._jax.distributed import coordination_client
@@ -97,6 +98,7 @@ __all__ = [
     "own_caches",
     "released_on_error",
     "renew_caches",
+    "reset_dispatch",
     "row_aval",
     "shows_all_frames",
     "spoil_caches",

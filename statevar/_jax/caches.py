@@ -121,6 +121,15 @@ def explains_cache_misses() -> bool:
     return bool(jax.config.jax_explain_cache_misses)  # type: ignore[attr-defined]
 
 
+def reset_dispatch(jitted: jax.stages.Wrapped) -> None:
+    """Let `jitted` use JAX's C++ dispatch again, after a call of it has raised.
+
+    If the first call with some types raises, JAX sends all later ones through Python, which takes
+    several times as long. The public `clear_cache` would drop what has been compiled too.
+    """
+    jitted._clear_cache()  # type: ignore[attr-defined]
+
+
 def before_compiling(listener: Callable[[types.CodeType], None]) -> None:
     """Have JAX call `listener` before each compilation, with the code that called JAX."""
 

@@ -22,6 +22,7 @@ from statevar.engine.watching.running import listing_code
 from statevar.graph.callables import Function, Recipe, function_name, is_method
 from statevar.graph.walk import STATEFUL, birth
 from statevar.runtime.callbacks import watching_callbacks
+from statevar.runtime.executable import StaleConfig
 from statevar.runtime.jit_options import JitOptions, argument_shardings, as_placed
 from statevar.runtime.program import Program
 
@@ -96,6 +97,15 @@ class CachedTrace:
                 self._staged, self._fingerprint, self.config, self._name, self._options
             )
         return self.program
+
+    def call_as_program(self, arrays: Sequence[object]) -> Sequence[jax.Array]:
+        """The caller has checked that JAX's configuration is this trace's."""
+        if self.program is not None:
+            try:
+                return self.program.run(arrays)
+            except StaleConfig:
+                _jax.reset_dispatch(self.program.executable)
+        return self.compiled().run_first(arrays)
 
     @functools.cached_property
     def _traceable(self) -> jax.stages.Wrapped:

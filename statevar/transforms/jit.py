@@ -155,7 +155,7 @@ class Jitted(Transformed, Generic[P, R]):
         trace, arrays = self._trace_for(args, kwargs, held)
         is_eager = current_frame() is None and current_trace() is EAGER
         if is_eager and trace.is_reusable:
-            return trace.build(trace.compiled().run_first(arrays))
+            return trace.build(trace.call_as_program(arrays))
         return trace.build(trace.call_through_frames(arrays))
 
     def _trace_for(
