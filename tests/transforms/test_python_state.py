@@ -211,6 +211,12 @@ CHANGES = {
         "q.queue[0]()",
         "d[0] = 2.0",
     ),
+    "closure hidden by a library": (
+        "import contextvars; hook, d = contextvars.ContextVar('hook'), [1.0] | "
+        "hook.set((lambda c: lambda: c[0])(d))",
+        "hook.get()()",
+        "d[0] = 2.0",
+    ),
 }
 
 TRANSFORMS = {
@@ -267,6 +273,42 @@ def hooks_taken(monkeypatch):
 def test_changes_are_seen_when_python_cannot_say_what_ran(case, monkeypatch):
     with hooks_taken(monkeypatch):
         follows_the_change(case, "jit")
+
+
+def test_a_closure_that_gc_freeze_hides_gives_a_warning():
+    setup, read, change = CHANGES["closure hidden by a library"]
+    scope = script(lines(setup), f"def f(x): return x * {read}")
+    gc.freeze()
+    try:
+        with pytest.warns(sv.StateWarning, match=r"<lambda> closes over.*gc.unfreeze\(\)"):
+            sv.jit(scope["f"])(1.0)
+    finally:
+        gc.unfreeze()
+    jitted = sv.jit(lambda: scope["f"](1.0))
+    assert jitted() == 1
+    exec(change, scope)
+    assert jitted() == 2
+
+
+def test_a_callback_of_the_garbage_collector_is_not_watched():
+    pauses, traces = [0], []
+
+    def count(phase, info):
+        pauses[0] = pauses[0] + info["generation"] + 1
+
+    def double(x):
+        traces.append(gc.collect(0))
+        return 2 * x
+
+    jitted = sv.jit(double)
+    gc.callbacks.append(count)
+    try:
+        for _ in range(3):
+            assert jitted(1.0) == 2
+            gc.collect(0)
+    finally:
+        gc.callbacks.remove(count)
+    assert len(traces) == 1 and pauses[0] >= 8
 
 
 #: The setup, a statement in the function, and a change that must cause no new trace.

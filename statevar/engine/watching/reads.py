@@ -10,7 +10,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from statevar.core.user_code import is_users, warn
@@ -111,7 +111,7 @@ def _read_observed(survey: Survey, observations: Sequence[Observation]) -> list[
     return searches
 
 
-def _closures_not_met(survey: Survey, ran: list[Ran]) -> Iterator[types.FunctionType]:
+def _closures_not_met(survey: Survey, ran: list[Ran]) -> list[types.FunctionType]:
     """Those that a library holds out of our sight. Finding them takes a search of all objects."""
     made_inside = {id(inner) for one in ran for inner in inner_code(one.code)}
     missing = []
@@ -121,9 +121,16 @@ def _closures_not_met(survey: Survey, ran: list[Ran]) -> Iterator[types.Function
             names = (variables.keys() & one.code.co_freevars) - {"__class__"}
             if any(_may_be_read(variables[name]) for name in names):
                 missing.append(one.code)
-    for holder in gc.get_referrers(*missing) if missing else ():
-        if isinstance(holder, types.FunctionType):
-            yield holder
+    holders = gc.get_referrers(*missing) if missing else ()
+    functions = [holder for holder in holders if isinstance(holder, types.FunctionType)]
+    found = {id(function.__code__) for function in functions}
+    for code in missing:
+        if id(code) not in found and gc.get_freeze_count():  # the search skips what is frozen
+            warn(
+                f"A change to what {code.co_qualname} closes over will not be seen: only a library "
+                "holds it, and gc.freeze() has hidden it. Call gc.unfreeze() before this call."
+            )
+    return functions
 
 
 def _may_be_read(use: Use) -> bool:

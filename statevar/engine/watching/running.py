@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import gc
 import sys
 import threading
 import types
@@ -110,7 +111,13 @@ def _counts(frame: types.FrameType) -> bool:
     if not is_users(frame.f_globals.get("__name__")):
         return False
     is_import = frame.f_code.co_name == "<module>" and frame.f_code.co_filename.endswith(".py")
-    return not is_import and not _jax.is_listener(frame)
+    return not is_import and not _is_listener(frame)
+
+
+def _is_listener(frame: types.FrameType) -> bool:
+    """Whether JAX or the garbage collector made this call to report an event."""
+    is_gc_callback = any(getattr(fn, "__code__", None) is frame.f_code for fn in gc.callbacks)
+    return is_gc_callback or _jax.is_listener(frame)
 
 
 if sys.version_info >= (3, 12):
