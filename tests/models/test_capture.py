@@ -177,10 +177,11 @@ def test_summaries_keep_no_memory(make):
     used_after(3)
     tracemalloc.start()
     try:
-        before = used_after(5)
-        assert (used_after(20) - before) / 20 < 2000
+        used = [used_after(5) for _ in range(6)]
     finally:
         tracemalloc.stop()
+    # A leak shows in every round. A table that other tests filled is resized in one at most.
+    assert np.median(np.diff(used)) / 5 < 2000
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, sv.jit])
