@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 
@@ -19,6 +21,13 @@ def quick_compilation(request):
     """Most tests spend their time on compiling programs that then run once."""
     is_quick = not any(name in _OPTIMIZED for name in (request.path.parent.name, request.path.stem))
     jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collection():
+    """JAX's caches grow to millions of objects, which each collection would go through again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

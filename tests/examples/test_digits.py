@@ -17,7 +17,7 @@ def finish(directory):
     return subprocess.run(command(directory), capture_output=True, text=True, check=True).stdout
 
 
-def test_it_learns_and_a_killed_run_ends_with_the_same_weights(tmp_path):
+def test_it_learns_and_a_killed_run_ends_with_the_same_weights(tmp_path, compiled_once):
     whole = finish(tmp_path / "whole")
     assert float(re.search(r"accuracy: ([\d.]+)%", whole)[1]) >= 97
 

@@ -42,6 +42,7 @@ def test_restoring_gives_the_original_model(original):
     np.testing.assert_allclose(sv.jit(restored)(images), nnx.jit(model)(images), atol=1e-5)
 
 
+@pytest.mark.usefixtures("compiled_once")
 def test_a_preempted_run_ends_with_the_same_weights(original, tmp_path, monkeypatch, capsys):
     _, file = original
     options = ["--weights", str(file), "--widths", *map(str, WIDTHS), "--steps", "6"]
