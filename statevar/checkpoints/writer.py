@@ -70,6 +70,7 @@ class Save:
                 text = manifest.encode(
                     Manifest(entries, places, dict(sorted(files.items())), *notes)
                 )
+                manifest.check_readable(text)
                 before_commit()
                 if self._attempt is None:
                     (folder / MANIFEST).write_bytes(text)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +27,9 @@ VERSION = 1
 
 #: Files up to this size get a checksum of their own. Larger ones hold arrays, which have theirs.
 SMALL_FILE_BYTES = 64 << 10
+
+#: The index of the arrays is compressed, and itself holds each chunk or pack of up to this size.
+INLINE_BYTES = 1024
 
 #: This has room for over a million variables.
 _MOST_BYTES = 256 << 20
@@ -86,7 +90,21 @@ def read(folder: Path) -> Manifest:
         raise DamagedError(f"The checkpoint {folder} is damaged: {MANIFEST} is missing.")
     if has_bytes(file, _MOST_BYTES + 1):
         raise DamagedError(f"The manifest {file} is damaged: it is over {_MOST_BYTES >> 20} MiB.")
-    text = file.read_bytes()
+    return _parse(file.read_bytes(), file)
+
+
+def check_readable(text: bytes) -> None:
+    """Raise unless a reader would accept this manifest. A save must not commit it otherwise."""
+    try:
+        _parse(text, "that was about to be written")
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"Nothing was saved, since it could not have been restored. {error} This is a fault in "
+            "statevar; please report it."
+        ) from None
+
+
+def _parse(text: bytes, file: object) -> Manifest:
     first, _, body = text.partition(b"\n")
     is_intact = first == _first_line(body)
     try:
@@ -113,19 +131,25 @@ def _decode(data: dict[str, Any]) -> Manifest:
     if "attempt" in data:
         manifest.attempt = data["attempt"]
         _require(bool(drafts.PATTERN.fullmatch(data["attempt"])), "it names an impossible folder")
-    # Nothing is compressed, so the arrays cannot be larger than the files.
     room = sum(size for size, _ in manifest.files.values())
     for row in data["variables"]:
         path, dtype, meaning = _texts([row["path"], row["dtype"], row.get("meaning", "")])
         names = _texts(row.get("kinds", [])), _texts(row.get("aliases", []))
         key_shape, is_raw = _counts(row.get("key_shape", [])), row.get("is_raw") is True
         entry = Entry(path, _counts(row["shape"]), dtype, *names, key_shape, is_raw, meaning)
-        room -= entry.nbytes
+        room -= _least_stored_bytes(row, entry)
         _require(room >= 0, f"it claims {entry.nbytes} bytes for '{path}', more than is stored")
         _require(path not in manifest.entries, f"it lists '{path}' twice")
         manifest.entries[path] = entry
         manifest.places[path] = _decode_place(row, entry) if entry.nbytes else Place()
     return manifest
+
+
+def _least_stored_bytes(row: dict[str, Any], entry: Entry) -> int:
+    """Tiny chunks of zeros take next to no room. Their checksums still bound what they claim."""
+    chunk = _counts(row.get("chunk", [])) or entry.data_shape
+    is_inline = math.prod(chunk) * entry.data_dtype.itemsize <= INLINE_BYTES
+    return 0 if is_inline else entry.nbytes
 
 
 def _decode_place(row: dict[str, Any], entry: Entry) -> Place:

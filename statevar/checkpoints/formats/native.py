@@ -55,7 +55,8 @@ class CheckpointSource(Source):
         with self._pack_lock:
             if self._last_pack[0] != place.array:
                 store = self._stores.open(place.array)
-                if store.size > sum(size for size, _ in self._manifest.files.values()):
+                room = sum(size for size, _ in self._manifest.files.values())
+                if store.size > max(room, manifest.INLINE_BYTES):
                     raise ValueError("its pack claims more bytes than are stored")
                 self._last_pack = place.array, store.read().result()
             data = self._last_pack[1][place.offset : place.offset + entry.nbytes]
