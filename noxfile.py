@@ -1,5 +1,6 @@
 """Every check of the project. `nox` runs the usual ones; `nox -l` lists them all."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -57,7 +58,9 @@ def buckets(session: nox.Session) -> None:
     """Checkpoints on an S3 server, in a network that has loopback only. It needs `unshare`."""
     session.install("-e", ".[test]", "moto[server]")
     isolated = "python", "tests/buckets/isolated.py"
-    session.run(*isolated, "python", "-m", "pytest", "tests/buckets", *session.posargs)
+    # A failure is injected at every ninth request, or with STATEVAR_FAULT_STRIDE=1 at each.
+    env = {"STATEVAR_FAULT_STRIDE": os.environ.get("STATEVAR_FAULT_STRIDE", "9")}
+    session.run(*isolated, "python", "-m", "pytest", "tests/buckets", *session.posargs, env=env)
 
 
 @nox.session

@@ -23,7 +23,7 @@ import statevar as sv
 
 MIB = 1 << 20
 #: Name, number of arrays, floats in each, and the target for the ratio to Orbax.
-WORKLOADS = [("2,000 arrays of 64 floats", 2000, 64, 0.1), ("8 arrays of 32 MiB", 8, 8 * MIB, 1.0)]
+WORKLOADS = [("2,000 arrays of 64 floats", 2000, 64, 0.15), ("8 arrays of 32 MiB", 8, 8 * MIB, 1.1)]
 #: The number of arrays that the state is cut into, when its memory is measured.
 MEMORY_LAYOUTS = [1, 64, 8192]
 

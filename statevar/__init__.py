@@ -54,10 +54,12 @@ from statevar.transforms.staging import checkify, eval_shape, make_jaxpr, remat
 
 if TYPE_CHECKING:
     from statevar.checkpoints.checkpointer import Checkpointer
-    from statevar.checkpoints.save_restore import load_arrays, restore, save, save_safetensors
+    from statevar.checkpoints.exporting import save_safetensors
+    from statevar.checkpoints.save_restore import load_arrays, restore, save
     from statevar.interop.linen import from_linen
     from statevar.interop.nnx import from_nnx, to_nnx
     from statevar.interop.optimizer import Optimizer
+    from statevar.interop.orbax_item import OrbaxItem
     from statevar.model_files.codecs import Codec, register_codec
     from statevar.model_files.save_load import describe, load_model, save_model
     from statevar.reports.plot import plot_network
@@ -71,6 +73,7 @@ _LAZY = {
     "Checkpointer": "checkpoints.checkpointer",
     "Codec": "model_files.codecs",
     "Optimizer": "interop.optimizer",
+    "OrbaxItem": "interop.orbax_item",
     "describe": "model_files.save_load",
     "from_linen": "interop.linen",
     "from_nnx": "interop.nnx",
@@ -82,7 +85,7 @@ _LAZY = {
     "restore": "checkpoints.save_restore",
     "save": "checkpoints.save_restore",
     "save_model": "model_files.save_load",
-    "save_safetensors": "checkpoints.save_restore",
+    "save_safetensors": "checkpoints.exporting",
     "stats": "reports.statistics",
     "summary": "reports.summary",
     "to_nnx": "interop.nnx",
@@ -98,6 +101,7 @@ __all__ = [
     "Module",
     "Not",
     "Optimizer",
+    "OrbaxItem",
     "Parameter",
     "RandomState",
     "RetraceWarning",

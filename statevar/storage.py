@@ -1,13 +1,17 @@
 """The modules of `statevar.storage` that version 1 pickles name, as aliases of today's."""
 
 import sys
+import types
+from typing import Any
 
-from statevar.checkpoints import checkpointer, save_restore
+from statevar.checkpoints import checkpointer, exporting, save_restore
 from statevar.checkpoints.formats import entries
 from statevar.model_files import codecs, save_load
 
-_ALIASES = {
-    "checkpoint": save_restore,
+_ALIASES: dict[str, Any] = {
+    "checkpoint": types.SimpleNamespace(
+        **vars(save_restore), save_safetensors=exporting.save_safetensors
+    ),
     "checkpointer": checkpointer,
     "codecs": codecs,
     "entries": entries,

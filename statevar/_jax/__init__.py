@@ -4,7 +4,15 @@ No other folder imports `jax.core` or `jax.extend`, or reads the fields of a tra
 """
 
 from statevar._jax.assumptions import check_assumptions
-from statevar._jax.avals import Aval, array_aval, at_least_zero, is_weak, row_aval, varying_axes
+from statevar._jax.avals import (
+    Aval,
+    array_aval,
+    at_least_zero,
+    is_weak,
+    key_implementations,
+    row_aval,
+    varying_axes,
+)
 from statevar._jax.caches import (
     before_compiling,
     caches_for_intercepting,
@@ -91,6 +99,7 @@ __all__ = [
     "is_staging",
     "is_weak",
     "jit_is_disabled",
+    "key_implementations",
     "new_slot",
     "open_jaxpr",
     "other_caches",

@@ -35,6 +35,12 @@ def is_weak(value: object) -> bool:
     return bool(getattr(value, "weak_type", False))
 
 
+def key_implementations() -> list[str]:
+    """The names that `jax.random.key` takes as `impl`. Newer releases have more."""
+    _, _, options = jax.config.meta["jax_default_prng_impl"]
+    return options["enum_values"]
+
+
 def at_least_zero(length: int) -> int:
     """`max(length, 0)`, for a symbolic length too."""
     return jax.core.max_dim(length, 0)

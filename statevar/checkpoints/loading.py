@@ -12,10 +12,10 @@ import numpy as np
 
 from statevar.checkpoints.background import in_threads
 from statevar.checkpoints.formats.entries import Entry, Source
-from statevar.checkpoints.formats.regions import bounded, corners, full_region, raw_bytes
-from statevar.checkpoints.host_arrays import HostArray, Part, as_dtype
+from statevar.checkpoints.host_arrays import HostArray, Part, as_dtype, batches
 from statevar.checkpoints.matching import Match, as_keys, is_constrained_value
 from statevar.checkpoints.progress import bytes_bar
+from statevar.checkpoints.regions import bounded, corners, full_region, raw_bytes
 from statevar.core import access
 from statevar.core.cell import buffer_lock
 from statevar.core.convert import Placeholder
@@ -132,15 +132,7 @@ def _old_value(variable: Variable) -> HostArray | Placeholder:
 
 
 def _batches(loads: list[Load], most_bytes: int) -> list[list[Load]]:
-    batches: list[list[Load]] = []
-    room = -1
-    for one in loads:
-        if one.entry.nbytes > room:
-            batches.append([])
-            room = most_bytes
-        batches[-1].append(one)
-        room -= one.entry.nbytes
-    return batches
+    return batches(loads, lambda one: one.entry.nbytes, most_bytes)
 
 
 def _placed(batch: list[Load]) -> Iterator[jax.Array]:

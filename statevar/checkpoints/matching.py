@@ -1,42 +1,36 @@
-"""Pairing what a file holds with a target's variables, before anything is read."""
+"""Pairing what a file holds with a target's variables, before any variable is touched."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-import difflib
-import itertools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 
 from statevar.checkpoints.formats.entries import Entry, Source
-from statevar.checkpoints.formats.in_memory import MappingSource
+from statevar.checkpoints.rearranged import Rearranged, index_positions
+from statevar.checkpoints.renaming import Convert, Rename, near, target_paths
 from statevar.core.cell import Cell
 from statevar.core.dtypes import is_key, key_data_shape
 from statevar.core.stored import array_variables, meaning_of, path_of_part, whole_of
-from statevar.core.user_code import warn
 from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
-from statevar.graph.dropped import warn_of_dropped_members
-from statevar.graph.filters import (
-    Filter,
-    glob_matches,
-    matches,
-    matching,
-    tests_of,
-    warn_of_idle_filters,
-)
-from statevar.graph.paths import Graph, Target, join
+from statevar.graph.filters import Filter, glob_matches, matches, matching
+from statevar.graph.paths import Graph
 
-Rename: TypeAlias = "Mapping[str, str] | Callable[[str], str | None]"
 
-Convert: TypeAlias = Callable[[str, Any], Any]
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keywords of `sv.restore`."""
 
-# Comparing names is slow, and after a few examples the pattern is plain.
-_MOST_SUGGESTIONS = 20
-_MOST_LISTED = 40
+    only: Filter | None = None
+    rename: Rename | None = None
+    strict: bool = True
+    cast: bool = False
+    convert: Convert | None = None
+    skip_mismatched: bool = False
+    restack: bool = False
 
 
 @dataclasses.dataclass
@@ -46,110 +40,151 @@ class Match:
     variable: Variable
     entries: list[Entry]
 
+    def wrong_shapes(self) -> list[Entry]:
+        return [e for e in self._entries() if not _shape_fits(e.shape, self.variable)]
+
+    def wrong_dtypes(self, cast: bool) -> list[Entry]:
+        return [e for e in self._entries() if not _dtype_fits(e, self.variable.dtype, cast)]
+
+    def wrong_meanings(self) -> list[Entry]:
+        return [e for e in self._entries() if not _meaning_fits(e, self.variable)]
+
+    def _entries(self) -> list[Entry]:
+        return [as_keys(entry, self.variable.dtype) for entry in self.entries]
+
 
 @dataclasses.dataclass
 class Plan:
-    matches: dict[str, Match]
-    missing: list[str]
-    unexpected: list[str]
-    #: Where the entries of the matches are read from.
+    """What a restore would do. All paths are the target's.
+
+    Attributes:
+        source: Where the entries of the matches are read from.
+        missing: The variables that no entry leads to.
+        unexpected: For each entry that leads to no variable, its path after renaming.
+        unused_extras: Those of `Source.extras` that lead to no variable.
+        mismatched: The variables that are left out for their shape.
+    """
+
     source: Source
+    matches: dict[str, Match]
+    missing: dict[str, Variable]
+    unexpected: dict[str, str]
+    unused_extras: list[str]
+    mismatched: list[str]
 
 
-def plan(
-    source: Source,
-    target: Target,
-    only: Filter | None,
-    rename: Rename | None,
-    strict: bool,
-    cast: bool,
-    convert: Convert | None = None,
-) -> Plan:
-    """What a restore would do. Raises one error that lists everything in its way."""
-    graph = Graph(target)
-    warn_of_dropped_members(target)
-    wanted = graph.variables if only is None else matching(graph, [only])
-    if only is not None and not wanted:
-        hint = _near(only, graph.variables) if isinstance(only, str) else ""
+def plan(source: Source, graph: Graph, options: Options) -> Plan:
+    """No array is read, unless `convert` must see it."""
+    wanted, cells = _wanted(graph, options.only), _Cells(graph)
+    names = target_paths(source, options.rename)
+    view = Rearranged(source, options.convert)
+    path_of = {variable._cell: path for path, variable in wanted.items()}
+    found: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
+    used: set[str] = set()
+
+    def lead(entries: list[str], cell: Cell, make: Any) -> None:
+        used.update(entries)
+        if cell in path_of and entries[0] not in found[path_of[cell]]:
+            found[path_of[cell]][entries[0]] = make(path_of[cell])
+
+    for stored, paths in names.items():
+        for cell in filter(None, map(cells.at, paths)):
+            lead([stored], cell, lambda path, stored=stored: view.whole(stored, path))
+    if options.restack:
+        left = {stored: paths for stored, paths in names.items() if stored not in used}
+        for cell, rows in _stacks(left, cells).items():
+            lead(rows, cell, lambda path, rows=rows: view.stacked(rows, path))
+        for stored, (path, *_) in left.items():
+            for index, cell in enumerate(cells.rows_of(path, source.entries[stored])):
+                lead([stored], cell, lambda p, s=stored, i=index: view.row(s, i, p))
+
+    pairs = {p: Match(v, list(found[p].values())) for p, v in wanted.items() if found.get(p)}
+    missing = {path: variable for path, variable in wanted.items() if path not in pairs}
+    result = Plan(view, pairs, missing, {}, [], [])
+    for stored, paths in names.items():
+        if paths and stored not in used and _selects(options.only, source.entries[stored], paths):
+            if stored in source.extras:
+                result.unused_extras.append(stored)
+            else:
+                result.unexpected[stored] = paths[0]
+    if options.skip_mismatched:
+        _leave_out_wrong_shapes(result)
+    return result
+
+
+def _wanted(graph: Graph, only: Filter | None) -> dict[str, Variable]:
+    if only is None:
+        return array_variables(graph.variables)
+    wanted = matching(graph, [only])
+    if not wanted:
+        hint = near(only, graph.variables) if isinstance(only, str) else ""
         raise CheckpointError(
             f"only={only!r} selects no variable of the target{hint}. A glob must match the whole "
             "path, as 'encoder.*' does."
         )
-    if only is not None:
-        warn_of_idle_filters([only], tests_of(graph))
-    wanted, parts = array_variables(wanted), _parts_by_path(graph)
-    names = _renamed(source, rename)
-    by_cell: dict[Cell, dict[str, Entry]] = {}
-    unexpected = []
-    for entry in source.entries.values():
-        paths = names[entry.path]
-        found = [cell for path in paths if (cell := parts.get(path) or _plain_cell(graph, path))]
-        for cell in found:
-            by_cell.setdefault(cell, {})[entry.path] = entry
-        if paths and not found and (only is None or _selects(only, entry, paths)):
-            if entry.path not in source.extras:
-                unexpected.append(paths[0])
-            elif strict:
-                warn(f"{source.path} also holds the key '{entry.path}', which the target lacks.")
-    pairs = {
-        path: Match(variable, list(by_cell[variable._cell].values()))
-        for path, variable in wanted.items()
-        if variable._cell in by_cell
-    }
-    missing = [path for path in wanted if path not in pairs]
-    if convert is not None:
-        source, pairs = _converted(source, pairs, convert)
-    result = Plan(pairs, missing, unexpected, source)
-    _refuse_misfits(source, result, strict, cast)
-    return result
+    return array_variables(wanted)
 
 
-def _parts_by_path(graph: Graph) -> dict[str, Cell]:
-    """The arrays of constrained and structured variables, under all their paths."""
-    parts: dict[str, Cell] = {}
-    for variable in graph.variables.values():
-        for path in graph.paths_of(variable) if variable._cell.form else ():
-            parts |= {path_of_part(path, part): part for part in variable._cell.parts}
-    return parts
+class _Cells:
+    """The arrays of a target, under all their paths."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._parts: dict[str, Cell] = {}
+        for variable in graph.variables.values():
+            if variable._cell.form:
+                for path in graph.paths_of(variable):
+                    self._parts |= {path_of_part(path, p): p for p in variable._cell.parts}
+
+    def at(self, path: str) -> Cell | None:
+        if path in self._parts:
+            return self._parts[path]
+        variable = self._graph.find(path)
+        return None if variable is None or variable._cell.form else variable._cell
+
+    def rows_of(self, path: str, stacked: Entry) -> list[Cell]:
+        """For `layers.w`, the arrays `layers.0.w` and so on, if there is one for each row."""
+        parts = path.split(".")
+        for position in range(len(parts) + 1):
+            rows: list[Cell] = []
+            while cell := self.at(".".join([*parts[:position], str(len(rows)), *parts[position:]])):
+                rows.append(cell)
+            if rows and stacked.shape[:1] == (len(rows),):
+                return rows
+        return []
 
 
-def _plain_cell(graph: Graph, path: str) -> Cell | None:
-    variable = graph.find(path)
-    return None if variable is None or variable._cell.form else variable._cell
+def _stacks(names: dict[str, list[str]], cells: _Cells) -> dict[Cell, list[str]]:
+    """For a target's `layers.w`, the entries `layers.0.w` and so on, if none is left out."""
+    groups: dict[tuple[str, int], dict[int, str]] = collections.defaultdict(dict)
+    for stored, paths in names.items():
+        for path in paths:
+            for position, index, rest in index_positions(path):
+                groups[rest, position][index] = stored
+    stacks: dict[Cell, list[str]] = {}
+    for (path, _), rows in groups.items():
+        cell = cells.at(path)
+        if cell is None or sorted(rows) != list(range(len(rows))):
+            continue
+        if cell in stacks and stacks[cell] != [rows[i] for i in range(len(rows))]:
+            raise CheckpointError(
+                f"restack=True could fill '{path}' with the rows from '{stacks[cell][0]}' on, or "
+                f"with those from '{rows[0]}' on. Give a rename function that leaves one way."
+            )
+        stacks[cell] = [rows[i] for i in range(len(rows))]
+    return stacks
 
 
-def _converted(
-    source: Source, matches: dict[str, Match], convert: Convert
-) -> tuple[Source, dict[str, Match]]:
-    converted, found = MappingSource(source.path), {}
-    for path, match in matches.items():
-        entries = []
-        for entry in match.entries:
-            stored = source.read(entry.path)
-            try:
-                array = convert(path, stored)
-            except Exception as error:
-                error.add_note(f"convert was given '{path}', of the shape {stored.shape}.")
-                raise
-            if array is None:
-                raise TypeError(f"convert gave None for '{path}'. It must return every array.")
-            # One stored array may lead to several variables, each with a result of its own.
-            name = f"{entry.path} (for {path})" if entry.path in converted.entries else entry.path
-            is_reusable = isinstance(array, np.ndarray) and not np.may_share_memory(array, stored)
-            converted.add(name, array.copy() if is_reusable else array)
-            new = converted.entries[name]
-            if (new.shape, new.dtype) == (stored.shape, stored.dtype.name):
-                new = dataclasses.replace(entry, path=name)
-            else:  # what its numbers mean has not changed
-                known = {"kinds": entry.kinds, "is_raw": entry.is_raw, "meaning": entry.meaning}
-                new = dataclasses.replace(new, **known)  # type: ignore[arg-type]
-            converted.entries[name] = new
-            entries.append(new)
-        found[path] = Match(match.variable, entries)
-    return converted, found
+def _leave_out_wrong_shapes(found: Plan) -> None:
+    """All arrays of a structured variable stay as they are if one does."""
+    wholes = {id(whole_of(m.variable)) for m in found.matches.values() if m.wrong_shapes()}
+    for path, match in list(found.matches.items()):
+        if id(whole_of(match.variable)) in wholes:
+            found.mismatched.append(path)
+            del found.matches[path]
 
 
-def _selects(given: Filter, entry: Entry, paths: list[str]) -> bool:
+def _selects(given: Filter | None, entry: Entry, paths: list[str]) -> bool:
     """Whether a filter covers an entry with no variable, which a predicate cannot be asked."""
 
     def test(simple: object) -> bool | None:
@@ -157,121 +192,7 @@ def _selects(given: Filter, entry: Entry, paths: list[str]) -> bool:
             return entry.is_of_class(simple)
         return glob_matches(simple, paths) if isinstance(simple, str) else None
 
-    return bool(matches(given, test))
-
-
-def _renamed(source: Source, rename: Rename | None) -> dict[str, list[str]]:
-    """For each entry, its paths in the target's terms."""
-    stored = {path: [path, *entry.aliases] for path, entry in source.entries.items()}
-    if rename is None:
-        return stored
-    if isinstance(rename, Mapping):
-        rename = _by_prefix(rename, [path for paths in stored.values() for path in paths])
-    elif not callable(rename):
-        raise TypeError(f"rename must be a dict of prefixes or a function, but got {rename!r}.")
-    elif all(rename(path) == path for paths in stored.values() for path in paths):
-        raise CheckpointError(
-            f"The rename function changes no stored path. They look like {list(stored)[:3]}."
-        )
-    renamed = {}
-    for path, paths in stored.items():
-        new = [rename(old) for old in paths]
-        if not all(name is None or isinstance(name, str) for name in new):
-            raise TypeError(f"rename must return a string or None, but gave {new[0]!r}.")
-        renamed[path] = [] if new[0] is None else [name for name in new if name is not None]
-    return renamed
-
-
-def _by_prefix(rename: Mapping[str, str], stored: list[str]) -> Callable[[str], str]:
-    if not all(isinstance(text, str) for pair in rename.items() for text in pair):
-        raise TypeError(f"rename must map strings to strings, but got {dict(rename)}.")
-    table = {old.removesuffix("."): new.removesuffix(".") for old, new in rename.items()}
-    known = {prefix for path in stored for prefix in _prefixes(path)}
-    unused = [f"'{old}'{_near(old, known)}" for old in table if old not in known]
-    if unused:
-        raise CheckpointError(
-            f"rename matches no stored path with {', '.join(unused)}. It maps stored prefixes, "
-            f"which end at a dot, to the target's. Stored paths look like {stored[:3]}."
-        )
-
-    def renamed(path: str) -> str:
-        old = next((prefix for prefix in _prefixes(path) if prefix in table), None)
-        if old is None:
-            return path
-        rest = path[len(old) + bool(old) :]
-        return join(table[old], rest) if rest else table[old]
-
-    return renamed
-
-
-def _prefixes(path: str) -> list[str]:
-    """Longest first, from the path itself to the empty one."""
-    parts = path.split(".")
-    return [".".join(parts[:count]) for count in range(len(parts), -1, -1)]
-
-
-def _near(name: str, options: Iterable[str]) -> str:
-    options = list(options)
-    nested = [o for o in options if o.endswith(f".{name}") or name.endswith(f".{o}")]
-    close = nested or difflib.get_close_matches(name, options, n=1)
-    return f" (did you mean '{close[0]}'?)" if close else ""
-
-
-def _refuse_misfits(source: Source, found: Plan, strict: bool, cast: bool) -> None:
-    missing = []
-    for i, path in enumerate(found.missing if strict else ()):
-        missing.append(path + _near(path, found.unexpected) if i < _MOST_SUGGESTIONS else path)
-    shapes, dtypes, meanings = [], [], []
-    for path, match in found.matches.items():
-        variable = match.variable
-        for entry in match.entries:
-            entry = as_keys(entry, variable.dtype)
-            if not _shape_fits(entry.shape, variable):
-                shapes.append(f"{path}: stored {entry.shape}, target {variable.shape}")
-            if not _dtype_fits(entry, variable.dtype, cast):
-                dtypes.append(f"{path}: stored {entry.dtype}, target {variable.dtype}")
-            if not _meaning_fits(entry, variable):
-                stored, wanted = entry.meaning or "plain", meaning_of(variable) or "plain"
-                meanings.append(f"{path}: stored {stored}; target {wanted}")
-    sections = {
-        "Missing from the checkpoint (see rename=, only= and strict=False)": missing,
-        "Unexpected in the checkpoint (see rename=, only= and strict=False)": (
-            found.unexpected if strict else []
-        ),
-        "Wrong shape (only a batch axis may differ; see convert= and only=)": shapes,
-        "Wrong dtype (cast=True converts numbers, but not complex ones to real)": dtypes,
-        "Another unit, transform or structure (convert sv.load_arrays, and restore that)": meanings,
-    }
-    lines = []
-    for title, problems in sections.items():
-        rest = [f"and {len(problems) - _MOST_LISTED:,} more"] * (len(problems) > _MOST_LISTED)
-        lines += ["\n  ".join([f"{title}:", *problems[:_MOST_LISTED], *rest])] if problems else []
-    if lines:
-        head = f"{source.path} does not fit the target, so no variable was changed."
-        raise CheckpointError("\n".join([head + _rename_advice(found), *lines]))
-
-
-def _rename_advice(found: Plan) -> str:
-    """The change of a prefix that pairs the most paths, if it pairs half of them."""
-    if not found.missing or not found.unexpected:
-        return ""
-    missing, first = set(found.missing), found.unexpected[0]
-    candidates = []
-    for old in reversed(_prefixes(first)[1:]):
-        rest = first[len(old) + bool(old) :]
-        ending = (path for path in found.missing if f".{path}".endswith(f".{rest}"))
-        candidates += [
-            (old, path[: -len(rest)].removesuffix(".")) for path in itertools.islice(ending, 5)
-        ]
-
-    def count(candidate: tuple[str, str]) -> int:
-        renamed = _by_prefix(dict([candidate]), [first])
-        return sum(renamed(path) in missing for path in found.unexpected)
-
-    best = max(candidates, key=count, default=None)
-    if best is None or 2 * count(best) < min(len(missing), len(found.unexpected)):
-        return ""
-    return f" Did you mean rename={dict([best])}? That pairs {count(best):,} more of the paths."
+    return given is None or bool(matches(given, test))
 
 
 def as_keys(entry: Entry, dtype: Any) -> Entry:

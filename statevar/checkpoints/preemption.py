@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import signal
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,6 +19,7 @@ from statevar.checkpoints.team import Team
 
 # JAX wants the steps that it is asked about to count up by one.
 _questions = itertools.count()
+_open: weakref.WeakSet[Preemption] = weakref.WeakSet()
 
 
 class Preemption:
@@ -31,35 +33,60 @@ class Preemption:
                 "preemption must be True, False or a list of signals such as [signal.SIGUSR1], "
                 f"but got {signals!r}."
             ) from None
-        if numbers and threading.current_thread() is not threading.main_thread():
+        if numbers and not _is_main_thread():
             raise ValueError(
                 "Python lets only the main thread handle signals. Make the Checkpointer there; "
                 "another thread may then use it."
             )
         self.was_signalled = False
+        self._install(numbers)
+
+    def _install(self, numbers: Iterable[signal.Signals]) -> None:
+        self._is_suspended = False
         self._handlers = {number: _Handler(self, signal.getsignal(number)) for number in numbers}
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
+        _open.add(self)
+
+    def suspend(self) -> None:
+        """In a forked process. A data loader's worker never saves, so a signal must end it."""
+        self.close()
+        self._is_suspended = True
 
     def is_announced(self) -> bool:
         """Whether any process has had notice. All must call this together.
 
         The notice stays until the caller has saved, and clears `was_signalled`.
         """
+        if self._is_suspended and _is_main_thread():  # this fork is the one that trains
+            self._install(self._handlers)
         if any(Team().gather(lambda: _has_notice_of_jax() or self.was_signalled)):
             self.was_signalled = True
             return True
         return False
 
     def close(self) -> None:
+        _open.discard(self)
+        self._is_suspended = False
         for number, handler in self._handlers.items():
             handler.is_closed = True
-            previous, is_main = (
-                handler.previous,
-                threading.current_thread() is threading.main_thread(),
-            )
-            if is_main and signal.getsignal(number) is handler:
-                signal.signal(number, previous)
+            installed = signal.getsignal(number)
+            while isinstance(installed, _Handler) and installed.is_closed and _is_main_thread():
+                installed = installed.previous
+                signal.signal(number, installed)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _suspend_all() -> None:
+    for preemption in list(_open):
+        preemption.suspend()
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_suspend_all)
 
 
 def _has_notice_of_jax() -> bool:

@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from statevar.checkpoints import loading, matching
-from statevar.checkpoints.formats import safetensors_io
 from statevar.checkpoints.formats.entries import Source
 from statevar.checkpoints.formats.in_memory import from_mapping
-from statevar.checkpoints.formats.manifest import plain_data
+from statevar.checkpoints.formats.manifest import Notes, plain_data
 from statevar.checkpoints.formats.sources import open_source, while_unchanged
-from statevar.checkpoints.matching import Convert, Rename
+from statevar.checkpoints.misfits import refuse_misfits
 from statevar.checkpoints.progress import bytes_bar
+from statevar.checkpoints.renaming import Convert, Rename
 from statevar.checkpoints.snapshot import Snapshot, between_steps
 from statevar.checkpoints.stores.locations import PathLike, locate
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
 from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
-from statevar.graph.filters import Filter
-from statevar.graph.paths import Target
+from statevar.graph.dropped import warn_of_dropped_members
+from statevar.graph.filters import Filter, tests_of, warn_of_idle_filters
+from statevar.graph.paths import Graph, Target
 from statevar.pickles import pickled_as, public
 
 
@@ -38,6 +39,7 @@ class RestoreReport:
         unexpected: The stored paths, after renaming, that the target lacks.
         metadata: What was given to `save`.
         step: The step, if the checkpoint is one of a run.
+        mismatched: The paths of the variables that `skip_mismatched=True` left as they were.
     """
 
     restored: list[str]
@@ -45,11 +47,16 @@ class RestoreReport:
     unexpected: list[str]
     metadata: Any
     step: int | None
+    mismatched: list[str] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"mismatched": []} | state)  # older pickles lack it
 
     def __repr__(self) -> str:
+        mismatched = f"mismatched={self.mismatched}, " if self.mismatched else ""
         return (
             f"RestoreReport({len(self.restored)} restored, missing={self.missing}, "
-            f"unexpected={self.unexpected}, metadata={self.metadata!r})"
+            f"unexpected={self.unexpected}, {mismatched}metadata={self.metadata!r})"
         )
 
 
@@ -89,7 +96,7 @@ def save(
             "Drop the suffix, or use sv.save_safetensors."
         )
     with between_steps("save"):
-        notes = plain_data(metadata, "metadata")
+        notes = Notes(plain_data(metadata, "metadata"))
         Save(folder, Snapshot(target), overwrite, pack, notes).run(show_progress=True)
 
 
@@ -104,6 +111,8 @@ def restore(
     cast: bool = False,
     convert: Convert | None = None,
     source: PathLike | Mapping[str, Any] | None = None,
+    skip_mismatched: bool = False,
+    restack: bool = False,
 ) -> RestoreReport:
     """Assign stored values to the variables of `target`, all of them or none.
 
@@ -116,11 +125,20 @@ def restore(
         only: A filter on the target's variables. Whatever it does not select is ignored.
         rename: Maps stored path prefixes to the target's; the longest that fits is used. Or a
             function from a stored path to the target's, or to None to ignore that entry.
-        strict: Whether missing and unexpected paths are errors. Wrong shapes always are.
+        strict: Whether missing and unexpected paths are errors. Wrong shapes remain errors.
         cast: Whether to convert stored values to the variables' dtypes.
         convert: `convert(path, array)` gets each stored array under the target's path, and returns
             the one to assign.
         source: Another name for `path`.
+        skip_mismatched: Whether to leave a variable of another shape as it is, and list it in the
+            report's `mismatched`. That is an error otherwise.
+        restack: Whether the stored `layers.0.w`, `layers.1.w` and so on may fill the rows of the
+            target's `layers.w`, and the reverse. `rename` comes first, and `convert` gets one
+            layer's array at a time.
+
+    Returns:
+        A report with the paths that were `restored`, `missing`, `unexpected` and `mismatched`, and
+        the checkpoint's `metadata` and `step`.
 
     Raises:
         CheckpointError: If the checkpoint is damaged or does not fit. No variable has changed.
@@ -135,14 +153,20 @@ def restore(
     given = source if path is None else path
     if given is None or (path is not None and source is not None):
         raise TypeError("sv.restore needs one path or mapping, and then the target.")
+    options = matching.Options(only, rename, strict, cast, convert, skip_mismatched, restack)
+    return restore_with(options, given, target)
 
+
+def restore_with(
+    options: matching.Options, given: PathLike | Mapping[str, Any], target: Target
+) -> RestoreReport:
     def read(opened: Source) -> tuple[RestoreReport, list[loading.Load]]:
-        plan = matching.plan(opened, target, only, rename, strict, cast, convert)
+        plan = _checked_plan(opened, target, options)
         loads = loading.read_all(plan.source, plan.matches)
         if team.rank == 0 and (problems := opened.file_problems()):
             raise opened.damaged(problems)
-        found = list(plan.matches), plan.missing, plan.unexpected
-        return RestoreReport(*found, opened.metadata, opened.step), loads
+        found = list(plan.matches), list(plan.missing), list(plan.unexpected.values())
+        return RestoreReport(*found, opened.metadata, opened.step, plan.mismatched), loads
 
     with between_steps("restore"):
         team = Team()
@@ -154,11 +178,26 @@ def restore(
             report, loads = team.each(
                 lambda: while_unchanged(lambda: read(open_source(chosen)), chosen)
             )
-        if not report.restored and (report.missing or report.unexpected):
-            where = "the mapping" if isinstance(given, Mapping) else locate(given)
+        where = "the mapping" if isinstance(given, Mapping) else locate(given)
+        if not report.restored and report.mismatched:
+            warn(f"Nothing was restored: no array in {where} has the shape of its variable.")
+        elif not report.restored and (report.missing or report.unexpected):
             warn(f"Nothing was restored: no path in {where} is one of the target's. Use rename=.")
         loading.assign_all(loads)
     return report
+
+
+def _checked_plan(source: Source, target: Target, options: matching.Options) -> matching.Plan:
+    graph = Graph(target)
+    warn_of_dropped_members(target)
+    plan = matching.plan(source, graph, options)
+    if options.only is not None:
+        warn_of_idle_filters([options.only], tests_of(graph))
+    if options.strict:
+        for path in plan.unused_extras:
+            warn(f"{source.path} also holds the key '{path}', which the target lacks.")
+    refuse_misfits(source, graph, options, plan)
+    return plan
 
 
 @public
@@ -185,24 +224,3 @@ def _read_all(source: Source) -> dict[str, np.ndarray]:
     if problems := source.file_problems():
         raise source.damaged(problems)
     return arrays
-
-
-@public
-def save_safetensors(path: PathLike, target: Target, *, overwrite: bool = False) -> None:
-    """Write the values of `target` to one `.safetensors` file, for other tools.
-
-    A tied variable is stored once, and typed keys as their `uint32` data.
-
-    Args:
-        path: The file to make.
-        target: A variable, a module, or any list, tuple or dict of them.
-        overwrite: Whether to replace a file that this function wrote earlier.
-
-    Examples:
-        >>> import safetensors.numpy
-        >>> sv.save_safetensors("model.safetensors", {"w": sv.TrainVar((2,))})
-        >>> safetensors.numpy.load_file("model.safetensors")
-        {'w': array([0., 0.], dtype=float32)}
-    """
-    with between_steps("save"):
-        safetensors_io.write(locate(path), Snapshot(target, is_raw=False), overwrite)

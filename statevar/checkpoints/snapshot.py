@@ -11,7 +11,7 @@ import numpy as np
 
 from statevar import _jax
 from statevar.checkpoints.formats.entries import Entry
-from statevar.checkpoints.host_arrays import HostArray
+from statevar.checkpoints.host_arrays import HostArray, Transfer
 from statevar.core import access
 from statevar.core.cell import buffer_lock
 from statevar.core.frames import current_trace
@@ -24,7 +24,7 @@ from statevar.core.stored import (
     whole_of,
 )
 from statevar.core.user_code import warn
-from statevar.core.variable import Variable
+from statevar.core.variable import TrainVar, Variable
 from statevar.errors import CheckpointError, TraceError
 from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.paths import Graph, Target
@@ -63,7 +63,7 @@ class Snapshot:
             _refuse_loose_values(target)
             warn_of_dropped_members(target)
         read = access.look if copy else access.read
-        self.arrays: dict[str, HostArray] = {}
+        transfers = {}
         self._types: dict[str, _jax.Aval] = {}
         self._variables = array_variables(self._graph.variables)
         with Postponed(), buffer_lock:
@@ -73,7 +73,19 @@ class Snapshot:
                     raise CheckpointError(
                         f"Cannot save '{path}': its array was donated or deleted. Assign it first."
                     )
-                self.arrays[path], self._types[path] = HostArray.of(value, copy=copy), value.aval
+                transfers[path], self._types[path] = Transfer(value), value.aval
+            self.arrays: dict[str, HostArray] = {
+                path: transfers.pop(path).finish(copy) for path in self._variables
+            }
+
+    def has_nan_weights(self) -> bool:
+        """Whether this process holds a NaN of a `TrainVar`."""
+        for path, variable in self._variables.items():
+            array = self.arrays[path]
+            is_weight = isinstance(whole_of(variable), TrainVar) and array.dtype.kind not in "biu"
+            if is_weight and any(_has_nan(part.data) for part in array.own_parts()):
+                return True
+        return False
 
     def entries(self) -> dict[str, Entry]:
         entries = {}
@@ -94,6 +106,11 @@ class Snapshot:
 
 
 _dtype_name = functools.cache(str)
+
+
+def _has_nan(data: np.ndarray) -> bool:
+    flat, step = data.ravel(order="K"), 1 << 20  # in slices, so that the mask stays small
+    return any(np.isnan(flat[i : i + step]).any() for i in range(0, flat.size, step))
 
 
 def _kinds(cls: type) -> tuple[str, ...]:

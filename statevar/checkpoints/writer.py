@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 
-from statevar.checkpoints.formats import chunks, manifest, orbax_writer
-from statevar.checkpoints.formats.entries import Entry, brief
-from statevar.checkpoints.formats.manifest import Manifest, Place, top_file
-from statevar.checkpoints.formats.regions import raw_bytes
+from statevar.checkpoints import routes
+from statevar.checkpoints.background import in_threads, is_exiting
+from statevar.checkpoints.formats import manifest
+from statevar.checkpoints.formats.entries import Entry
+from statevar.checkpoints.formats.manifest import Manifest, Notes, Place
 from statevar.checkpoints.host_arrays import HostArray
 from statevar.checkpoints.progress import bytes_bar
+from statevar.checkpoints.regions import Region, checksum, chunks_in, raw_bytes
+from statevar.checkpoints.routes.interface import Files, Writer
 from statevar.checkpoints.snapshot import Snapshot
-from statevar.checkpoints.stores import atomic, attempts
-from statevar.checkpoints.stores.locations import MANIFEST, TOP_FILES, is_url, locate
-from statevar.checkpoints.stores.objects import ObjectPath
+from statevar.checkpoints.stores import store_for
+from statevar.checkpoints.stores.failures import brief
+from statevar.checkpoints.stores.locations import MANIFEST, SUCCESS
+from statevar.checkpoints.stores.store import Draft, Site
 from statevar.checkpoints.team import Team
 from statevar.errors import CheckpointError
 
@@ -31,54 +34,38 @@ _SMALL_BYTES = 256 << 10
 _PACK_BYTES = 4 << 20
 # Packs are copies, so their total is bounded.
 _MOST_PACKED_BYTES = 256 << 20
-_UPLOADS_AT_ONCE = 8
-
-#: By name, each file's size and checksum.
-Files: TypeAlias = dict[str, tuple[int, int | None]]
+_PACK = "%pack"
+_CHECKSUM_THREADS = 4
 
 
 @dataclasses.dataclass
 class Save:
-    """One save. It is made in the caller's thread, and may run in another."""
+    """One save. It is made in the caller's thread, and may run in another.
+
+    Attributes:
+        for_manager: Whether this is a step that Orbax's `CheckpointManager` is to read too.
+        is_item: Whether `path` is the folder of an item, which Orbax has made and will commit.
+    """
 
     path: Path
     snapshot: Snapshot
     overwrite: bool = False
     pack: bool = True
-    metadata: Any = None
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-    step: int | None = None
+    notes: Notes = dataclasses.field(default_factory=Notes)
+    for_manager: bool = False
+    is_item: bool = False
     team: Team = dataclasses.field(default_factory=Team)
 
     def run(self, show_progress: bool, before_commit: Callable[[], None] = lambda: None) -> None:
-        self._attempt: attempts.Attempt | None = None
-        with self._failures_explained(), contextlib.ExitStack() as staging:
-            entries, team = self.snapshot.entries(), self.team
+        with self._failures_explained():
+            entries = self.snapshot.entries()
             self._check_agreement(entries)
-            where, attempt = team.lead(lambda: self._stage(staging))
-            folder: Any = locate(where)
-            if attempt and not is_url(folder):
-                folder = ObjectPath.of_folder(folder)
             places, arrays = self._lay_out(entries)
-            parts = team.gather(lambda: self._write(folder, attempt, arrays, show_progress))
-
-            def commit() -> None:
-                files = {name: row for part in parts for name, row in part["files"].items()}
-                files |= _join(folder, attempt, files, list(arrays))
-                _add_checksums(places, [part["checksums"] for part in parts])
-                notes = self.metadata, self.metrics, self.step, attempt
-                text = manifest.encode(
-                    Manifest(entries, places, dict(sorted(files.items())), *notes)
-                )
-                manifest.check_readable(text)
-                before_commit()
-                if self._attempt is None:
-                    (folder / MANIFEST).write_bytes(text)
-                else:
-                    self._attempt.commit(text, lambda: _publish(folder))
-                staging.close()
-
-            team.lead(commit)
+            contents = Manifest(entries, places, {}, self.notes)
+            try:
+                self._try(contents, arrays, show_progress, before_commit)
+            except _OvertakenByExit:
+                self._try(contents, arrays, show_progress, before_commit)
 
     @contextlib.contextmanager
     def _failures_explained(self) -> Iterator[None]:
@@ -89,17 +76,66 @@ class Save:
         except Exception as error:
             raise CheckpointError(f"Cannot write {self.path}: {brief(error)}") from error
 
-    def _stage(self, staging: contextlib.ExitStack) -> tuple[str, str | None]:
-        """The folder to write to, and the attempt's subfolder if it is the final one."""
-        options: dict[str, Any] = {"overwrite": self.overwrite, "check_ours": manifest.check_ours}
-        if (folder := atomic.without_swapping(self.path)) is not None:
-            self._attempt = staging.enter_context(attempts.attempting(folder / MANIFEST, **options))
-            if not is_url(folder):  # so that the other processes can look for it
-                self.path.mkdir(parents=True, exist_ok=True)
-            return str(folder), self._attempt.name
-        new = staging.enter_context(atomic.replacing(self.path, **options))
-        new.mkdir()
-        return str(new), None
+    def _try(
+        self,
+        contents: Manifest,
+        arrays: dict[str, HostArray],
+        show_progress: bool,
+        before_commit: Callable[[], None],
+    ) -> None:
+        with contextlib.ExitStack() as cleanup:
+            site = Site(*self.team.lead(lambda: self._open_draft(cleanup)))
+            uses_orbax = all(self.team.gather(lambda: self._can_use_orbax(site)))
+            writer = routes.writer_for(site, self.for_manager, uses_orbax)
+            try:
+                files, chunks = self._write(writer, arrays, show_progress)
+            except Exception:
+                if uses_orbax and any(self.team.gather(is_exiting)):
+                    raise _OvertakenByExit from None
+                raise
+            checksums = self.team.gather(lambda: _checksums(arrays, chunks))
+
+            def commit() -> None:
+                places = _with_checksums(contents.places, chunks, checksums)
+                text = manifest.encode(
+                    Manifest(contents.entries, places, files, self.notes, site.attempt)
+                )
+                manifest.check_readable(text, site.folder())
+                before_commit()
+                self._draft.commit(text, lambda: manifest.publish(site.folder()))
+                cleanup.close()
+
+            self.team.lead(commit)
+
+    def _open_draft(self, cleanup: contextlib.ExitStack) -> Site:
+        if self.is_item:
+            self._draft = Draft(Site(str(self.path)), MANIFEST)
+        else:
+            store = store_for(self.path)
+            draft = store.draft(self.path, MANIFEST, self.overwrite, manifest.check_ours)
+            self._draft = cleanup.enter_context(draft)
+        return self._draft.site
+
+    def _can_use_orbax(self, site: Site) -> bool:
+        if not site.is_visible():
+            raise CheckpointError(
+                f"Process {self.team.rank} cannot see {site.location}, which process 0 made. "
+                "Save to a file system that all processes share."
+            )
+        return routes.orbax_can_use(site.folder())
+
+    def _write(
+        self, writer: Writer, arrays: dict[str, HostArray], show_progress: bool
+    ) -> tuple[Files, dict[str, tuple[int, ...]]]:
+        """Store the arrays. Gives all files, and each array's chunk shape."""
+        total = sum(array.own_bytes for array in arrays.values())
+        with bytes_bar(f"Saving {self.path.name}", total, show_progress) as bar:
+            by_process = self.team.gather(lambda: writer.write(arrays, bar.update))
+        written = {name: row for files in by_process for name, row in files.items()}
+        files, chunks = self.team.lead(lambda: writer.finish(arrays, written))
+        if self.is_item:
+            del files[SUCCESS]  # Orbax writes it again when it commits
+        return dict(sorted(files.items())), chunks
 
     def _check_agreement(self, entries: dict[str, Entry]) -> None:
         """Only process 0 writes an array that is on no shared mesh, so all must hold the same."""
@@ -141,99 +177,54 @@ class Save:
                     offset = 0
                 data = raw_bytes(array.joined())
                 packs[-1].append(data)
-                places[path] = Place(
-                    f"%pack{len(packs) - 1}", offset, None, (chunks.checksum(data),)
-                )
+                places[path] = Place(f"{_PACK}{len(packs) - 1}", offset, None, (checksum(data),))
                 offset, room = offset + size, room - size
             else:
                 name = _array_name(path)
                 places[path], arrays[name] = Place(name), array
         for number, pack in enumerate(packs):
-            arrays[f"%pack{number}"] = HostArray.of(np.concatenate(pack))
-        return places, arrays or {
-            "%nothing": HostArray.of(np.zeros(1, np.uint8))
-        }  # Orbax needs one
-
-    def _write(
-        self, folder: Any, attempt: str | None, arrays: dict[str, HostArray], show_progress: bool
-    ) -> dict[str, Any]:
-        """Store this process's parts, and say what the manifest needs to know of them."""
-        rank = self.team.rank
-        if not is_url(folder) and not Path(folder).is_dir():
-            raise CheckpointError(
-                f"Process {rank} cannot see {folder}, which process 0 made. "
-                "Save to a file system that all processes share."
-            )
-        total = sum(part.data.nbytes for a in arrays.values() for part in a.parts if part.is_ours)
-        with bytes_bar(f"Saving {self.path.name}", total, show_progress) as bar:
-            database = orbax_writer.Database(f"{_prefix(attempt)}ocdbt.process_{rank}/", arrays)
-            files = _store(folder, database.files(), bar.update)
-        return {"files": files, "checksums": database.checksums}
+            arrays[f"{_PACK}{number}"] = HostArray.of(np.concatenate(pack))
+        if not arrays:  # Orbax needs one
+            arrays["%nothing"] = HostArray.of(np.zeros(1, np.uint8))
+        return places, arrays
 
 
-def _prefix(attempt: str | None) -> str:
-    return f"{attempt}/" if attempt else ""
+class _OvertakenByExit(Exception):
+    """Python began to exit while Orbax was writing, and refused it new threads."""
 
 
-def _store(
-    folder: Any, files: Iterable[orbax_writer.File], report: Callable[[int], object] = int
-) -> Files:
-    described = {}
-    uploads: collections.deque[Any] = collections.deque()
-    try:
-        for name, data in files:
-            described[name] = manifest.described(data)
-            if isinstance(folder, ObjectPath):
-                uploads.append((folder / name).start_write(data))
-                if len(uploads) >= _UPLOADS_AT_ONCE:
-                    folder.wait(uploads.popleft())
-            else:
-                _make_parents(folder, name)
-                (folder / name).write_bytes(data)
-            report(len(data))
-    finally:
-        for upload in uploads:  # even after a failure, or they would land after the clearing up
-            upload.exception()
-    for upload in uploads:
-        folder.wait(upload)
-    return described
+def _checksums(
+    arrays: dict[str, HostArray], chunks: dict[str, tuple[int, ...]]
+) -> list[tuple[str, int, int]]:
+    """The array's name, the number and the checksum of each chunk that this process stores."""
+    boxes: dict[tuple[str, int], Region] = {}
+    for name, array in arrays.items():
+        if not name.startswith(_PACK):  # there each variable has a checksum of its own
+            for part in array.own_parts():
+                for number, box in chunks_in(part.region, array.shape, chunks[name]):
+                    boxes[name, number] = box
+
+    def row(key: tuple[str, int]) -> tuple[str, int, int]:
+        return *key, checksum(arrays[key[0]].block(boxes[key]))
+
+    return list(in_threads(row, list(boxes), _CHECKSUM_THREADS))
 
 
-def _make_parents(folder: Path, name: str) -> None:
-    """Not `folder` itself. If that has gone, so have the files that were written before."""
-    for parent in reversed(Path(name).parents[:-1]):
-        (folder / parent).mkdir(exist_ok=True)
-
-
-def _join(folder: Any, attempt: str | None, files: Files, names: list[str]) -> Files:
-    indexes = {name: (folder / name).read_bytes() for name in filter(orbax_writer.is_index, files)}
-    joined = orbax_writer.joined(_prefix(attempt), indexes, names)
-    return _store(
-        folder,
-        ((top_file(attempt, name) if name in TOP_FILES else name, data) for name, data in joined),
-    )
-
-
-def _add_checksums(places: dict[str, Place], by_process: list[dict[str, Any]]) -> None:
+def _with_checksums(
+    places: dict[str, Place],
+    chunks: dict[str, tuple[int, ...]],
+    by_process: list[list[tuple[str, int, int]]],
+) -> dict[str, Place]:
+    crc32s: dict[str, list[int]] = {}
+    for name, _, crc32 in sorted(itertools.chain(*by_process)):
+        crc32s.setdefault(name, []).append(crc32)
+    result = dict(places)
     for path, place in places.items():
-        if place.array is not None and place.offset is None:
-            found: dict[int, int] = {}  # each process has summed its own chunks
-            for checksums in by_process:
-                chunk, numbered = checksums[place.array]
-                found.update(numbered)
-            crc32 = tuple(found[number] for number in range(len(found)))
-            places[path] = place._replace(chunk=tuple(chunk), crc32=crc32)
-
-
-def _publish(folder: Any) -> tuple[str, ...]:
-    """Let Orbax read the attempt that is committed, which may be another writer's by now."""
-    published = None
-    while (attempt := manifest.read(folder).attempt) != published:
-        with contextlib.suppress(FileNotFoundError):  # it has been replaced in turn
-            for name in TOP_FILES:
-                (folder / name).write_bytes((folder / top_file(attempt, name)).read_bytes())
-        published = attempt
-    return TOP_FILES
+        if place.array in crc32s:
+            result[path] = Place(
+                place.array, None, tuple(chunks[place.array]), tuple(crc32s[place.array])
+            )
+    return result
 
 
 def _array_name(path: str) -> str:

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from statevar import _jax
+
 #: Every dtype that JAX has, such as `bfloat16`, by its name.
 DTYPES: dict[str, np.dtype[Any]] = {
     scalar.dtype.name: scalar.dtype
     for scalar in vars(jnp).values()
     if type(scalar) is type(jnp.float32)
 }
-
-#: JAX's implementations of random keys, by the name of their dtype.
-KEY_IMPLS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
 @functools.cache
@@ -37,6 +36,14 @@ def key_type(impl: str) -> KeyType:
     return KeyType(key.dtype, key_data_shape(key.dtype))
 
 
+def key_impl_of(dtype_name: str) -> str | None:
+    """For the name of a dtype such as `key<fry>`, that of JAX's implementation of those keys."""
+    if not dtype_name.startswith("key<"):
+        return None
+    impls = _jax.key_implementations()
+    return next((impl for impl in impls if str(key_type(impl).dtype) == dtype_name), None)
+
+
 def key_data_shape(dtype: Any) -> tuple[int, ...]:
     return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct((), dtype)).shape
 
@@ -49,6 +56,6 @@ def plain_numbers(array: jax.Array) -> jax.Array:
 def on_device(data: np.ndarray, dtype_name: str) -> jax.Array:
     """The array whose `plain_numbers` these are."""
     array = jax.device_put(data)
-    if dtype_name in KEY_IMPLS:
-        return jax.random.wrap_key_data(array, impl=KEY_IMPLS[dtype_name])
+    if impl := key_impl_of(dtype_name):
+        return jax.random.wrap_key_data(array, impl=impl)
     return array

@@ -9,7 +9,7 @@ import numpy as np
 
 from statevar import _jax
 from statevar.core.cell import Layout
-from statevar.core.dtypes import DTYPES, KEY_IMPLS, on_device, plain_numbers
+from statevar.core.dtypes import DTYPES, key_impl_of, on_device, plain_numbers
 from statevar.core.forms import Form
 from statevar.pickles import reduction
 
@@ -24,7 +24,7 @@ def reduced(variable: Any, plain_class: Any) -> tuple[Any, ...]:
         return *reduction("composite variable", *made_of), own.values
     (leaf,), ((batch_axis, axis_names, _),) = leaves, layouts
     dtype = str(leaf.dtype) if isinstance(leaf, jax.Array) and not _jax.is_weak(leaf) else None
-    if dtype in DTYPES or dtype in KEY_IMPLS:
+    if dtype in DTYPES or key_impl_of(str(dtype)):
         # JAX's own pickle of an array names its private modules, which move between releases.
         leaf = np.asarray(plain_numbers(leaf))
     else:

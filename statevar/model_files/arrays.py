@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import math
 import re
@@ -10,42 +12,62 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib import format as npy
 
 from statevar.core import dtypes
-from statevar.core.dtypes import DTYPES, KEY_IMPLS, is_key, key_type
+from statevar.core.dtypes import DTYPES, is_key, key_impl_of, key_type
 
-_OTHER_DTYPES = re.compile(r"[<>]([iu][248]|f[248]|c8|c16|U[0-9]{1,6}|[Mm]8(\[[0-9]*[A-Za-z]+\])?)")
+_OTHER_DTYPES = re.compile(
+    r"[<>]([iu][248]|f[248]|c8|c16|U[0-9]{1,6}|[Mm]8(\[[0-9]*[A-Za-z]+\])?)|\|S[0-9]{1,6}"
+)
+_MOST_DTYPE_CHARACTERS = 100_000
 _NOT_FINITE = ("nan", "-nan", "inf", "-inf")
 
 
 @functools.cache
 def dtype_name(dtype: Any) -> str:
+    """A structured dtype is named by the list of its fields, as in a `.npy` file."""
     if is_key(dtype):
         name = str(dtype)
+    elif dtype.names:
+        name = repr(npy.dtype_to_descr(dtype))
     else:
         name = dtype.name if dtype.isnative and dtype.name in DTYPES else dtype.str
-    if name not in DTYPES and name not in KEY_IMPLS and not _OTHER_DTYPES.fullmatch(name):
-        raise ValueError(f"it has the dtype {dtype}. Use a list, or plain arrays of numbers")
-    return name
+    with contextlib.suppress(ValueError):
+        if dtype_named(name) == dtype:
+            return name
+    raise ValueError(f"it has the dtype {dtype}. Use a list, or plain arrays of numbers")
 
 
 def dtype_named(name: str) -> Any:
-    if name in KEY_IMPLS:
-        return key_type(KEY_IMPLS[name]).dtype
+    if impl := key_impl_of(name):
+        return key_type(impl).dtype
+    if name.startswith("[") and len(name) <= _MOST_DTYPE_CHARACTERS:
+        return _structured_dtype(name)
     if name not in DTYPES and not _OTHER_DTYPES.fullmatch(name):
         raise ValueError(f"{name!r:.60} is not a dtype. Write one such as float32, int32 or bool")
     return DTYPES[name] if name in DTYPES else np.dtype(name)
 
 
+def _structured_dtype(name: str) -> np.dtype[Any]:
+    try:
+        dtype = npy.descr_to_dtype(ast.literal_eval(name))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        raise ValueError(f"{name!r:.60} is not a list of fields, such as [('x', '<f4')]") from None
+    for field in dtype.names or ():
+        dtype_name(dtype[field].base)  # a field of objects would be read as addresses
+    return dtype
+
+
 def data_type(shape: tuple[int, ...], name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and dtype of the numbers behind an array, which differ for typed keys."""
-    if name in KEY_IMPLS:
-        return shape + key_type(KEY_IMPLS[name]).data_shape, np.dtype(np.uint32)
+    if impl := key_impl_of(name):
+        return shape + key_type(impl).data_shape, np.dtype(np.uint32)
     return shape, dtype_named(name)
 
 
 def on_device(data: np.ndarray, name: str, weak: bool = False) -> jax.Array:
-    if name in KEY_IMPLS:
+    if key_impl_of(name):
         return dtypes.on_device(data, name)
     if name not in DTYPES:
         raise ValueError(f"JAX has no dtype {name}")
@@ -71,6 +93,10 @@ def _is_float(dtype: np.dtype[Any]) -> bool:
 
 def to_text(array: np.ndarray) -> Any:
     """Nested lists of JSON values, from which `from_text` gets the same bits."""
+    if array.dtype.names and array.size:
+        return [to_text(array[field]) for field in array.dtype.names]
+    if array.dtype.kind == "S":
+        array = np.strings.decode(array, "latin-1")
     array = array.astype(array.dtype.newbyteorder("=")) if not array.dtype.isnative else array
     if array.size == 0:
         return []
@@ -98,6 +124,11 @@ def to_text(array: np.ndarray) -> Any:
 def from_text(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     if values == [] and 0 in shape:
         return np.zeros(shape, dtype)
+    if dtype.names:
+        return _records(values, shape, dtype)
+    if dtype.kind == "S":
+        text = from_text(values, shape, np.dtype(f"U{dtype.itemsize}"))
+        return np.asarray(np.strings.encode(text, "latin-1"), dtype)
     if not dtype.isnative:
         return from_text(values, shape, dtype.newbyteorder("=")).astype(dtype)
     if (part := _part_of_complex(dtype)) is not None:
@@ -123,6 +154,16 @@ def from_text(values: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.n
     if wrong:
         raise ValueError(f"$value holds {wrong[0]!r:.60}, which does not fit {dtype}")
     return np.array(flat, dtype).reshape(shape)
+
+
+def _records(columns: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    fields = dtype.names or ()
+    if type(columns) is not list or len(columns) != len(fields):
+        raise ValueError(f"$value needs a list with the values of each of the fields {fields}")
+    array = np.zeros(shape, dtype)
+    for field, column in zip(fields, columns, strict=True):
+        array[field] = from_text(column, shape + dtype[field].shape, dtype[field].base)
+    return array
 
 
 def _floats(flat: list[Any], dtype: np.dtype[Any]) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import difflib
 from collections.abc import Iterable, Iterator
@@ -68,6 +67,19 @@ def _hint(word: str, options: Iterable[str]) -> str:
     return f" (did you mean {close[0]!r}?)" if close else ""
 
 
+def _items(node: Any) -> Iterable[tuple[Any, Any]]:
+    return node.items() if type(node) is dict else enumerate(node)
+
+
+def _levels(root: Any) -> Iterator[list[Any]]:
+    """The lists and mappings at each depth."""
+    level = [root] if type(root) in (list, dict) else []
+    while level:
+        yield level
+        children = (child for node in level for _, child in _items(node))
+        level = [child for child in children if type(child) in (list, dict)]
+
+
 class Index:
     """What is where in a file.
 
@@ -78,24 +90,19 @@ class Index:
     def __init__(self, file: Path, source: str, root: Any) -> None:
         self.tags: dict[int, str] = {}
         self._file, self._source = file, source
-        self._parents: dict[int, tuple[Any, Any]] = {}
+        self._root = root
         self._labelled: dict[str, Node] = {}
         self._names: dict[str, Node] = {}
         references = []
-        pending = collections.deque([(root, 1)] if type(root) in (list, dict) else [])
-        while pending:
-            node, depth = pending.popleft()
-            try:
-                if depth > MOST_DEPTH:
-                    raise ValueError(TOO_DEEP)
-                if type(node) is dict and self._admit(node) == "$ref":
-                    references.append(node)
-            except (ValueError, OverflowError) as error:
-                raise self.mistake(node, error) from None
-            for key, child in node.items() if type(node) is dict else enumerate(node):
-                if type(child) in (list, dict):
-                    self._parents[id(child)] = node, key
-                    pending.append((child, depth + 1))
+        for depth, level in enumerate(_levels(root), 1):
+            for node in level:
+                try:
+                    if depth > MOST_DEPTH:
+                        raise ValueError(TOO_DEEP)
+                    if type(node) is dict and self._admit(node) == "$ref":
+                        references.append(node)
+                except (ValueError, OverflowError) as error:
+                    raise self.mistake(node, error) from None
         for node in references:
             if (label := node["$ref"]) not in self._labelled:
                 problem = f"nothing has the $id {label!r:.200}{_hint(label, self._labelled)}"
@@ -150,9 +157,17 @@ class Index:
             )
 
     def _steps(self, node: Any) -> list[Any]:
+        """The keys that lead to a node. They are searched for, since only a mistake needs them."""
+        above: list[list[Any]] = []
+        for level in _levels(self._root):
+            if any(found is node for found in level):
+                break
+            above.append(level)
+        else:
+            return ["model"]
         steps = []
-        while id(node) in self._parents:
-            node, key = self._parents[id(node)]
+        for level in reversed(above):
+            node, key = next((p, key) for p in level for key, child in _items(p) if child is node)
             steps.append(key)
         return ["model", *reversed(steps)]
 

@@ -13,15 +13,10 @@ import jax
 
 from statevar.checkpoints.formats import manifest
 from statevar.checkpoints.snapshot import between_steps
-from statevar.checkpoints.stores import atomic, attempts, drafts
-from statevar.checkpoints.stores.locations import (
-    PathLike,
-    explained,
-    holds_checkpoint,
-    locate,
-    surviving,
-)
-from statevar.checkpoints.stores.objects import has_bytes, version_of
+from statevar.checkpoints.stores import drafts, store_for
+from statevar.checkpoints.stores.failures import explained
+from statevar.checkpoints.stores.files import has_bytes, version_of
+from statevar.checkpoints.stores.locations import PathLike, holds_checkpoint, locate, surviving
 from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.model_files import text as text_format
@@ -128,22 +123,14 @@ def _save(
         )
     stored = (node.get("$stored", "") for node, _, _ in encoder.arrays)
     has_weights = any(where.startswith(WEIGHTS) for where in stored)
-    in_store = atomic.without_swapping(target)
-    if in_store is None:
-        with atomic.replacing(target, overwrite=overwrite, check_ours=_check_ours) as new:
-            if combine:
-                new.write_bytes(content)
-                return
-            new.mkdir()
-            (new / f"model.{format}").write_bytes(content)
-            write_values(new, model, has_weights, others)
-    elif combine:
-        attempts.write_file(in_store, content, overwrite, _check_ours)
-    else:
-        file = in_store / f"model.{format}"
-        with attempts.attempting(file, overwrite=overwrite, check_ours=_check_ours) as attempt:
-            write_values(target / attempt.name, model, has_weights, others)
-            attempt.commit(_content({**document, "attempt": attempt.name}, format))
+    store = store_for(target)
+    if combine:
+        store.write_file(target, lambda new: new.write_bytes(content), overwrite, _check_ours)
+        return
+    with store.draft(target, f"model.{format}", overwrite, _check_ours) as draft:
+        location, attempt = draft.site
+        write_values(locate(location) / (attempt or ""), model, has_weights, others)
+        draft.commit(_content({**document, "attempt": attempt}, format) if attempt else content)
 
 
 def _content(document: dict[str, Any], format: str) -> bytes:

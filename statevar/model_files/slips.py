@@ -15,7 +15,7 @@ _NAMING_CODE = frozenset({"$function", "$class", "$numpy_dtype", "$partial", "$c
 
 
 def comment_on(document: dict[str, Any]) -> str:
-    """The line that names the keys of bools, integers and functions, or nothing."""
+    """The line that names the keys of bools, integers, nulls and functions, or nothing."""
     guarded: set[str] = set()
     free: set[str] = set()
     pending: list[tuple[str, Any]] = [("", document.get("model"))]
@@ -28,7 +28,7 @@ def comment_on(document: dict[str, Any]) -> str:
             guarded.update([] if _NAMING_CODE.isdisjoint(value) else [key])
         elif isinstance(value, str):
             free.add(key)
-        elif isinstance(value, int):
+        elif isinstance(value, int) or value is None:
             guarded.add(key)
     names = sorted(key for key in guarded - free - document.keys() if key.isidentifier())
     return f"{_START}{', '.join(names)}\n" if names else ""

@@ -19,6 +19,12 @@ class _Cycle(Exception):
         self.node = node
 
 
+def _is_its_own_object(node: Any) -> bool:
+    """A plain value, or a list of them."""
+    parts = node if type(node) is list else [node]
+    return not any(type(part) in (list, dict) for part in parts)
+
+
 class Builder:
     """Runs the task of each node once. A subclass says what those tasks are."""
 
@@ -69,7 +75,7 @@ class Builder:
         for node in nodes:
             if type(node) is dict and "$ref" in node:
                 node = self._index.target(node)
-            if type(node) not in (list, dict):
+            if _is_its_own_object(node):
                 objects.append(node)
             elif id(node) in self._made:
                 objects.append(self._made[id(node)])

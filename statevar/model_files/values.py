@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from statevar.checkpoints.formats.regions import aligned_array, raw_bytes
+from statevar.checkpoints.regions import aligned_array, raw_bytes
 from statevar.checkpoints.save_restore import load_arrays, save
 from statevar.checkpoints.snapshot import Snapshot
 from statevar.checkpoints.writer import Save

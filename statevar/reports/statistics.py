@@ -14,10 +14,10 @@ import numpy as np
 
 from statevar import _jax
 from statevar.checkpoints.formats.sources import Entry, Source, open_source, while_unchanged
-from statevar.checkpoints.stores.atomic import replace_file
+from statevar.checkpoints.stores.folders import replace_file
 from statevar.core.cell import Layout
 from statevar.core.convert import Placeholder
-from statevar.core.dtypes import KEY_IMPLS, is_key, key_type
+from statevar.core.dtypes import is_key, key_impl_of, key_type
 from statevar.core.forms import Form
 from statevar.core.random import RandomState
 from statevar.core.stored import array_variables, is_abstract, whole_of
@@ -226,8 +226,8 @@ def _stand_in(entry: Entry) -> Variable:
     """An abstract variable for predicates, of the nearest class that statevar itself defines."""
     known = (c for c in (TrainVar, Parameter, RandomState) if c.__name__ in entry.kinds)
     dtype = entry.data_dtype
-    if entry.dtype in KEY_IMPLS:
-        dtype = key_type(KEY_IMPLS[entry.dtype]).dtype
+    if impl := key_impl_of(entry.dtype):
+        dtype = key_type(impl).dtype
     with jax.enable_x64(True):
         value = Placeholder(jax.ShapeDtypeStruct(entry.shape, dtype))
     value.reason = "a filter on a file sees only its path, class, shape and dtype"

@@ -3,23 +3,28 @@
 import contextlib
 import logging
 import os
+import socket
 import threading
 
 import boto3
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
+_ERRORS = {400: "ExpiredToken", 403: "AccessDenied", 500: "InternalError", 503: "SlowDown"}
+
 
 class Server:
     """Moto's S3, behind a switch.
 
     Attributes:
-        fault: Given the method and the path of a request, it may answer "refuse", or "lose" for a
-            request that is carried out but reported as failed.
+        fault: Given the method and the path of a request, it may answer with an HTTP status,
+            "drop" to close the connection, "hang" to say nothing until `released` is set, or
+            "lose" for a request that is carried out but reported as failed.
     """
 
     def __init__(self):
         self.fault = lambda method, path: None
+        self.released = threading.Event()
         self._app, self._lock = DomainDispatcherApplication(create_backend_app), threading.Lock()
 
     def __call__(self, environ, respond):
@@ -30,8 +35,15 @@ class Server:
                 return self._app(environ, respond)
             if fault == "lose":
                 self._app(environ, lambda *args: None)
-        respond("503 Slow Down", [("Content-Length", "0"), ("Connection", "close")])
-        return []
+        if fault == "hang":
+            self.released.wait(60)
+        if fault == "drop":
+            environ["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+            raise ConnectionResetError
+        status = fault if fault in _ERRORS else 503
+        body = f"<Error><Code>{_ERRORS[status]}</Code><Message>No.</Message></Error>".encode()
+        respond(f"{status} No", [("Content-Length", str(len(body))), ("Connection", "close")])
+        return [body]
 
 
 @contextlib.contextmanager

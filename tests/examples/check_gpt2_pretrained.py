@@ -5,8 +5,10 @@ pip install torch transformers && pytest -s tests/examples/check_gpt2_pretrained
 
 import re
 
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 
@@ -49,6 +51,27 @@ def test_greedy_text(prompt, reference, tokenizer, capsys):
     capsys.readouterr()
     gpt2.main(["--prompt", prompt, "--tokens", "40"])
     assert capsys.readouterr().out == tokenizer.decode(expected) + "\n"
+
+
+def test_scanned_layers_are_exported_as_they_came(folder, tmp_path):
+    config = gpt2.Config.read(folder / "config.json")
+    model = sv.eval_shape(lambda: gpt2.GPT2(config))
+    model.h = sv.eval_shape(lambda: sv.stack_modules([gpt2.Block(config)] * config.n_layer))
+    size = config.n_positions  # the file also has each layer's causal mask
+    model.h.attn.bias = sv.Variable(jax.ShapeDtypeStruct((config.n_layer, 1, 1, size, size), "f4"))
+    sv.restore(folder, model, rename={"transformer": ""}, restack=True)
+
+    def stored_name(path):
+        if path.startswith("h."):
+            return [f"transformer.h.{i}.{path[2:]}" for i in range(config.n_layer)]
+        return None if path.startswith("lm_head") else f"transformer.{path}"
+
+    sv.save_safetensors(tmp_path / "model.safetensors", model, rename=stored_name)
+    exported = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    original = safetensors.numpy.load_file(folder / "model.safetensors")
+    assert exported.keys() == original.keys()
+    for name, array in original.items():
+        assert (exported[name].shape, exported[name].tobytes()) == (array.shape, array.tobytes())
 
 
 def test_fine_tuning_resumes_and_lowers_the_loss(tmp_path, capsys):

@@ -11,15 +11,16 @@ import numpy as np
 import orbax.checkpoint  # noqa: F401
 
 import statevar as sv
-from statevar.checkpoints.stores import atomic
+from statevar.checkpoints.stores import folders
 
 
 def write_until_killed(mode, folder):
     """Prints `pid` when it starts, and each number once its save is known to be complete."""
     state = {"small": sv.Variable(5), "large": sv.Variable(100_000)}
     run = sv.Checkpointer(folder, state, keep=2)
+    run.restore()
     if mode == "two-renames":
-        atomic._exchange = lambda a, b: False
+        folders._exchange = lambda a, b: False
     print(os.getpid(), flush=True)
     for number in itertools.count(int(sys.stdin.readline())):
         for variable in state.values():

@@ -3,6 +3,8 @@
 import concurrent.futures
 import json
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -10,7 +12,33 @@ import pytest
 import statevar as sv
 from statevar.checkpoints.formats import manifest
 from statevar.cli import main
-from tests.storage.checkpoint_helpers import Net, bits, filled, stored_value
+from tests.storage.checkpoint_helpers import Net, bits, files_of, filled, stored_value
+
+
+class Folder:
+    def __init__(self, root, uses_attempts):
+        self.root, self.uses_attempts = root, uses_attempts
+        self.refuses_rivals = not uses_attempts
+
+    def path(self, name):
+        return str(self.root / name)
+
+    def names(self, prefix):
+        return list(files_of(self.root / prefix))
+
+    def read(self, name):
+        return (self.root / name).read_bytes()
+
+    def write(self, name, data):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).unlink() if data is None else (self.root / name).write_bytes(data)
+
+
+def downloaded(store, name, to):
+    for inner in store.names(name):
+        (to / inner).parent.mkdir(parents=True, exist_ok=True)
+        (to / inner).write_bytes(store.read(f"{name}/{inner}"))
+    return to
 
 
 def attempts(store, prefix):
@@ -25,7 +53,7 @@ def test_save_overwrite_and_restore(store):
     sv.save(path, Net(3), overwrite=True)
     sv.restore(path, target)
     assert bits(target) == bits(Net(3))
-    assert len(attempts(store, "c")) == 1
+    assert len(attempts(store, "c")) == store.uses_attempts
     with pytest.raises(sv.CheckpointError, match="does not exist"):
         sv.restore(store.path("absent"), target)
 
@@ -33,12 +61,31 @@ def test_save_overwrite_and_restore(store):
 def test_a_copy_of_the_files_opens_in_orbax_and_in_statevar(store, tmp_path):
     for value in (1, 2):
         sv.save(store.path("c"), filled(value, large=True), pack=False, overwrite=True)
-    for name in store.names("c"):
-        (file := tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(store.read(f"c/{name}"))
+    downloaded(store, "c", tmp_path / "copy")
     np.testing.assert_array_equal(ocp.StandardCheckpointer().restore(tmp_path / "copy")["large"], 2)
     assert stored_value(tmp_path / "copy") == 2
     sv.save(tmp_path / "copy", filled(3), overwrite=True)
+
+
+def test_orbax_restores_a_run_with_no_packs_by_name(store, tmp_path):
+    # These are all the narrow dtypes that Orbax can hold.
+    narrow = ["int2", "int4", "float4_e2m1fn", "float8_e3m4", "float8_e8m0fnu", "float8_e5m2fnuz"]
+    narrow += ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz", "float8_e5m2"]
+    arrays = {name: jnp.asarray(np.float32([1, 1.5, -1]).astype(name)) for name in narrow}
+    arrays |= {"w": jnp.ones((300, 300)), "key": jax.random.key(3, impl="rbg")}
+    state = {name: sv.Variable(array) for name, array in arrays.items()}
+    with sv.Checkpointer(store.path("run"), state, pack=False, keep=1) as run:
+        run.save(1), run.save(2), run.save(2)
+    assert run.restore() == 2 and len(attempts(store, "run")) == store.uses_attempts
+    folder = downloaded(store, "run", tmp_path / "copy")
+    like = jax.tree.map(ocp.utils.to_shape_dtype_struct, arrays) | {"key": arrays["key"]}
+    options = ocp.CheckpointManagerOptions(step_prefix="step")
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        assert manager.all_steps() == [2]
+        by_manager = manager.restore(2, args=ocp.args.StandardRestore(like))
+    for restored in (by_manager, ocp.StandardCheckpointer().restore(folder / "step_2", like)):
+        assert bits(jax.tree.map(sv.Variable, restored)) == bits(state)
+    assert sv.load_arrays(folder / "step_2/default").keys() == arrays.keys()
 
 
 def test_other_files_are_never_deleted(store):
@@ -108,7 +155,7 @@ def test_writers_to_one_path(store, overwrite):
     winners = [i for i, save in enumerate(saves) if save.exception() is None]
     assert all("already exists" in str(save.exception()) for save in saves if save.exception())
     assert stored_value(store.path("c")) in winners
-    if overwrite or store.has_conditional_writes:
+    if overwrite or store.refuses_rivals:
         assert len(winners) == (3 if overwrite else 1)
 
 

@@ -17,9 +17,9 @@ import orbax.checkpoint as ocp
 import pytest
 
 import statevar as sv
-from statevar.checkpoints import progress
-from statevar.checkpoints.formats import orbax_io, orbax_writer
+from statevar.checkpoints import progress, routes
 from statevar.checkpoints.formats.sources import open_source
+from statevar.checkpoints.routes import direct_writer, through_orbax
 from statevar.runtime.buffers import Owned
 from tests.storage.checkpoint_helpers import Net, abstract, bits, filled, names_in, stored_value
 
@@ -119,7 +119,8 @@ def test_empty_targets_and_a_lone_variable(tmp_path, make):
     [((1200, 600), True), ((300_007,), False), ((1009, 1013), False), ((3, 5, 7, 4096), True)],
 )
 def test_large_arrays_in_chunks(tmp_path, monkeypatch, shape, divides):
-    monkeypatch.setattr(orbax_writer, "CHUNK_BYTES", 1 << 20)
+    for module in (direct_writer, through_orbax):
+        monkeypatch.setattr(module, "CHUNK_BYTES", 1 << 20)
     array = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
     sv.save(tmp_path / "c", {"w": sv.Variable(array)})
     np.testing.assert_array_equal(sv.load_arrays(tmp_path / "c")["w"], array)
@@ -341,7 +342,7 @@ def test_progress_shows_only_on_a_terminal(tmp_path, monkeypatch, is_terminal):
 
 def test_listing_reads_no_array(tmp_path, monkeypatch):
     sv.save(tmp_path / "c", Net())
-    monkeypatch.delattr(orbax_io.Stores, "open")
+    monkeypatch.delattr(routes, "reader_for")
     rows = [
         (e.path, e.kind, e.shape, e.dtype) for e in open_source(tmp_path / "c").entries.values()
     ]

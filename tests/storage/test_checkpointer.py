@@ -8,7 +8,7 @@ import pytest
 
 import statevar as sv
 from statevar.checkpoints import writer
-from statevar.checkpoints.formats import orbax_writer
+from statevar.checkpoints.routes.through_orbax import OrbaxWriter
 from statevar.runtime.buffers import Owned
 from tests.storage.checkpoint_helpers import (
     edit_manifest,
@@ -194,7 +194,7 @@ def test_a_failed_background_save_raises_at_the_next_call(resumed, monkeypatch, 
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(orbax_writer, "joined", fail)
+        patch.setattr(OrbaxWriter, "finish", fail)
         run.save(11)
         with pytest.raises(sv.CheckpointError, match=r"save of step 11 failed.*No space left"):
             next_call(run)

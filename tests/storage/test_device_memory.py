@@ -2,14 +2,17 @@
 
 import gc
 import threading
+import types
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.layout import Format, Layout
 
 import statevar as sv
-from statevar.checkpoints import writer
+from statevar.checkpoints import host_arrays, writer
 from statevar.runtime import buffers
 from tests.storage.checkpoint_helpers import stored_value
 
@@ -68,6 +71,35 @@ def test_a_step_after_everything_was_read(state, step, read, tmp_path, monkeypat
     }[read]()
     step()
     assert (max(counts), copies()) == (COUNT + 1, COUNT)
+
+
+@pytest.mark.parametrize("is_copied_by_jax", [False, True])
+def test_a_background_save_takes_one_host_copy_and_frees_it(
+    tmp_path, monkeypatch, is_copied_by_jax
+):
+    """JAX has to copy an array of another layout to the host, as it must from an accelerator."""
+    layout = Layout(major_to_minor=(1, 0) if is_copied_by_jax else (0, 1))
+    array = jnp.arange(6000.0).reshape(60, 100)
+    w = sv.Variable(jax.device_put(array, Format(layout, array.sharding)))
+    taken, write, as_array = [], writer.Save.run, np.asarray
+
+    def run(save, **options):
+        taken.append(weakref.ref(save.snapshot.arrays["value"].parts[0].data))
+        assert (taken[0]() is from_jax[0]()) == is_copied_by_jax
+        write(save, **options)
+
+    def noted(value):
+        from_jax.append(weakref.ref(result := as_array(value)))
+        return result
+
+    from_jax = []
+    monkeypatch.setattr(writer.Save, "run", run)
+    monkeypatch.setattr(host_arrays, "np", types.SimpleNamespace(**vars(np) | {"asarray": noted}))
+    with sv.Checkpointer(tmp_path, w) as checkpointer:
+        checkpointer.save(1)
+    gc.collect()
+    assert [ref() is None for ref in (*taken, *from_jax)] == [True, True]
+    np.testing.assert_array_equal(sv.load_arrays(tmp_path)["value"], array)
 
 
 def test_a_restore_into_a_live_model(state, step, tmp_path, monkeypatch):

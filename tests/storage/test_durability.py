@@ -20,7 +20,7 @@ from pathlib import Path
 import pytest
 
 import statevar as sv
-from statevar.checkpoints.stores import atomic
+from statevar.checkpoints.stores import folders
 from tests.storage.checkpoint_helpers import files_of, filled, names_in, stored_value
 
 KILLS = int(os.environ.get("STATEVAR_KILLS", "8"))
@@ -95,9 +95,9 @@ def test_a_crash_between_any_two_file_operations(tmp_path, monkeypatch, can_exch
         return call
 
     with monkeypatch.context() as patch:
-        exchange = atomic._exchange if can_exchange else lambda a, b: False
-        patch.setattr(atomic, "_exchange", watched(exchange))
-        patch.setattr(atomic, "_sync_tree", lambda path: None)
+        exchange = folders._exchange if can_exchange else lambda a, b: False
+        patch.setattr(folders, "_exchange", watched(exchange))
+        patch.setattr(folders, "_sync_tree", lambda path: None)
         for name in ("rename", "replace", "rmdir", "fsync"):
             patch.setattr(os, name, watched(getattr(os, name)))
         for step, value in [(1, 2), (2, 3)]:  # an overwrite, then a new step and pruning
@@ -197,14 +197,14 @@ def test_an_unawaited_save_finishes_at_exit_or_fails_the_program(tmp_path):
 
 @pytest.mark.parametrize("overwrite", [True, False])
 def test_writers_to_one_path_take_turns(tmp_path, monkeypatch, overwrite):
-    meet, lock, rivals = threading.Barrier(4, timeout=120), atomic._lock, []
+    meet, lock, rivals = threading.Barrier(4, timeout=120), folders._lock, []
 
     def lock_together(work, wait):
         if wait:
             rivals.append(meet.wait())
         return lock(work, wait)
 
-    monkeypatch.setattr(atomic, "_lock", lock_together)
+    monkeypatch.setattr(folders, "_lock", lock_together)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         saves = [
             pool.submit(sv.save, tmp_path / "c", filled(i, large=True), overwrite=overwrite)

@@ -16,6 +16,7 @@ from statevar.checkpoints.formats import manifest
 from statevar.checkpoints.stores import drafts
 from tests.storage.checkpoint_helpers import files_of, filled, names_in, stored_value
 from tests.storage.store_promises import *  # noqa: F403
+from tests.storage.store_promises import Folder
 
 
 def failing_with(code):
@@ -25,30 +26,10 @@ def failing_with(code):
     return fail
 
 
-class Folder:
-    has_conditional_writes = False
-
-    def __init__(self, root):
-        self.root = root
-
-    def path(self, name):
-        return str(self.root / name)
-
-    def names(self, prefix):
-        return list(files_of(self.root / prefix))
-
-    def read(self, name):
-        return (self.root / name).read_bytes()
-
-    def write(self, name, data):
-        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
-        (self.root / name).unlink() if data is None else (self.root / name).write_bytes(data)
-
-
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", failing_with(errno.ENOLCK))
-    return Folder(tmp_path / "store")
+    return Folder(tmp_path / "store", uses_attempts=True)
 
 
 def test_no_renaming_of_folders(tmp_path, monkeypatch):

@@ -38,9 +38,9 @@ sv.save(sys.argv[2], {"model": model, "trace": sv.Variable(model.run(20))})
 # Dies with everything written, between the two renames of a swap, or just after the swap.
 KILLED = """
 import os, pathlib, sys, statevar as sv
-from statevar.checkpoints.stores import atomic
+from statevar.checkpoints.stores import folders
 path, moment = pathlib.Path(sys.argv[1]), sys.argv[2]
-rename, commit = pathlib.Path.rename, atomic._commit
+rename, commit = pathlib.Path.rename, folders._commit
 def die(*_):
     os.kill(os.getpid(), 9)
 def commit_and_die(new, target):
@@ -49,9 +49,9 @@ def commit_and_die(new, target):
     commit(new, target)
     if target == path:
         die()
-atomic._commit = commit_and_die
+folders._commit = commit_and_die
 if moment == "between":
-    atomic._exchange = lambda a, b: False
+    folders._exchange = lambda a, b: False
     pathlib.Path.rename = lambda a, b: die() if b == path else rename(a, b)
 sv.save_model(path, {"n": 2, "v": sv.Variable(2.0)}, overwrite=True)
 """

@@ -1,8 +1,11 @@
 """Weights as other tools lay them out, and folders in which older weights could win."""
 
+import io
 import json
 import pickle
 import shutil
+import tracemalloc
+import zipfile
 
 import equinox as eqx
 import jax
@@ -129,12 +132,95 @@ def test_ties_in_safetensors(tmp_path):
         assert (opened.metadata()["format"], opened.metadata()["head"]) == ("pt", "embed")
 
 
-def test_files_of_equinox_and_pytorch_are_named(tmp_path):
-    eqx.tree_serialise_leaves(tmp_path / "m.eqx", [jnp.ones(2)])
-    (tmp_path / "m.pt").write_bytes(pickle.dumps(1, protocol=2))
-    for name, advice in (("m.eqx", "eqx.tree_deserialise_leaves"), ("m.pt", "torch.load")):
-        with pytest.raises(sv.CheckpointError, match=advice):
+def zipped(*names):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, "anything")
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "data", "words"),
+    [
+        (".h5", b"\x89HDF\r\n\x1a\n" + bytes(200), "HDF5.*h5py"),
+        (".keras", zipped("config.json", "model.weights.h5"), "Keras"),
+        (".zip", zipped("a.npy", "notes.txt"), "zip file.*notes.txt.*Unpack"),
+        (".pt", zipped("archive/data.pkl"), "pickle.*torch.load"),
+        (".pt", pickle.dumps(1, protocol=2), "pickle.*torch.load"),
+        (".gguf", b"GGUF\3\0\0\0{" + bytes(200), "GGUF"),
+        (".onnx", b"\x08\x08\x12\x07pytorch" + bytes(200), "ONNX"),
+        (".safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+    ids=range(8),
+)
+def test_an_intact_file_of_another_format_is_named(tmp_path, suffix, data, words):
+    (tmp_path / "folder").mkdir()
+    names = [f"folder/model{suffix}", "no_suffix", "wrong.safetensors", "wrong.npz", "w.msgpack"]
+    for name in names:
+        (tmp_path / name).write_bytes(data)
+    for name in (*names, "folder"):
+        with pytest.raises(sv.CheckpointError, match=words) as raised:
             sv.load_arrays(tmp_path / name)
+        assert "damaged" not in str(raised.value)
+
+
+def test_a_file_of_equinox_is_named(tmp_path):
+    eqx.tree_serialise_leaves(tmp_path / "m.eqx", [jnp.ones(2)])
+    with pytest.raises(sv.CheckpointError, match=r"eqx\.tree_deserialise_leaves"):
+        sv.load_arrays(tmp_path / "m.eqx")
+
+
+def test_a_step_of_orbax_that_lacks_its_commit_file(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        for step in (1, 2):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.float32([step])}))
+    (tmp_path / "2/commit_success.txt").unlink()
+    assert stored_value(tmp_path) == 1
+    with pytest.raises(sv.CheckpointError, match="is unfinished"):
+        sv.load_arrays(tmp_path / "2")
+    for file in list(tmp_path.rglob("commit_success.txt")):  # as older releases of Orbax wrote it
+        file.unlink()
+    assert stored_value(tmp_path) == 2
+
+
+@pytest.mark.parametrize("combine", [False, True])
+@pytest.mark.parametrize("length", [0, 2, 100])
+def test_model_files_with_any_kind_of_key_and_with_records(tmp_path, combine, length):
+    impls = jax.config.meta["jax_default_prng_impl"][2]["enum_values"]
+    keys = {impl: jax.random.key(5, impl=impl) for impl in impls}
+    inner = [("when", "M8[s]"), ("name", "U3"), ("code", "S2")]
+    dtype = np.dtype([("x", ">f4", (2,)), ("on", "?"), ("inner", inner)], align=True)
+    records = np.array([([i, 0.5], i % 2, (i, "é", b"\xff")) for i in range(length)], dtype)
+    model = {"rngs": jax.tree.map(sv.RandomState, keys), "keys": keys, "records": records}
+    sv.save_model(tmp_path / "m", model, combine=combine, format="yaml")
+    loaded = sv.load_model(tmp_path / "m")
+    for impl, key in keys.items():
+        assert loaded["keys"][impl] == loaded["rngs"][impl].value == key
+    assert loaded["records"].dtype == dtype
+    assert_array_equal(loaded["records"], records)
+
+
+def test_records_that_hold_objects_are_refused(tmp_path):
+    with pytest.raises(sv.CheckpointError, match="it has the dtype"):
+        sv.describe([np.zeros(1, [("x", object)])])
+    sv.save_model(file := tmp_path / "m.json", [np.zeros(1, [("x", "<i8")])], combine=True)
+    file.write_text(file.read_text().replace("<i8", "|O"))
+    with pytest.raises(sv.CheckpointError, match="dtype object"):
+        sv.load_model(file)
+
+
+@pytest.mark.parametrize("item", ["[]", "{}", "[[]]", "1"])
+def test_a_wide_model_file_takes_memory_in_proportion(tmp_path, item):
+    file = tmp_path / "m.yaml"
+    header = "format: statevar-model\nversion: 1\nweights: true\n"
+    file.write_text(f"{header}model: [{', '.join([item] * 20_000)}]")
+    sv.load_model(file)
+    tracemalloc.start()
+    model = sv.load_model(file)
+    size, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert model == [yaml.safe_load(item)] * 20_000
+    assert peak < 5 * size
 
 
 @pytest.mark.parametrize("is_abstract", [False, True])
@@ -213,6 +299,8 @@ def test_a_steps_folder_that_holds_other_files(tmp_path):
         ("12000", "12,000"),
         ("{$function: jax.nn.relu}", "tanh"),
         ("[3, 4]", "[3, 4O]"),
+        ("clip: null", "clip: None"),
+        ("clip: null", "clip: 0,5"),
     ],
 )
 def test_slips_in_a_model_file(tmp_path, old, new):
@@ -224,6 +312,7 @@ def test_slips_in_a_model_file(tmp_path, old, new):
         [3, 4],
         "y",
     )
+    model.clip = None
     sv.save_model(file, model, combine=True)
     text = file.read_text()
     assert 'axis: "y"' in text and yaml.safe_load(text) == sv.describe(model) | {"weights": True}

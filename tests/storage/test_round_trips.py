@@ -11,8 +11,9 @@ import pytest
 from jax.experimental import sparse
 
 import statevar as sv
+from statevar.checkpoints import routes
 from statevar.checkpoints.formats import manifest
-from statevar.checkpoints.stores import atomic
+from statevar.checkpoints.stores import folders
 from tests.storage.checkpoint_helpers import files_of, filled, names_in
 
 DTYPES = [
@@ -26,7 +27,10 @@ SPECS = [None, (), ("x",), (("x", "y"),), (None, "y"), ("y", "x")]
 
 def contents(rng, shape, dtype):
     kind = rng.choice(["zeros", "constant", "random"])
-    numbers = rng.integers(0, 7, shape) if kind == "random" else np.full(shape, kind == "constant")
+    least = 0 if dtype.startswith("u") else -6
+    numbers = (
+        rng.integers(least, 7, shape) if kind == "random" else np.full(shape, kind == "constant")
+    )
     return np.asarray(numbers, np.float32).astype(jnp.dtype(dtype))
 
 
@@ -40,7 +44,7 @@ def placed(rng, array):
 
 def random_variable(layout, values):
     """`layout` draws its kind, shape and dtype, and `values` its contents and sharding."""
-    shape, dtype = SHAPES[layout.integers(len(SHAPES))], layout.choice(DTYPES)
+    shape, dtype = SHAPES[layout.integers(len(SHAPES))], str(layout.choice(DTYPES))
 
     def array(dtype):
         return placed(values, contents(values, shape, dtype))
@@ -56,7 +60,7 @@ def random_variable(layout, values):
             data = contents(values, (*shape, 2), "uint32")
             return sv.Variable(placed(values, jax.random.wrap_key_data(data)))
         case "positive":
-            return sv.TrainVar(array("float32") + 1, transform=sv.positive())
+            return sv.TrainVar(abs(array("float32")) + 1, transform=sv.positive())
     count = math.prod(shape)
     parts = placed(values, contents(values, (count,), "float32")), jnp.zeros((count, 1), "int32")
     return sv.Variable(sparse.BCOO(parts, shape=(3,)))
@@ -76,11 +80,12 @@ def stored_bits(state):
     return found
 
 
-@pytest.mark.parametrize("has_locks", [True, False])
-@pytest.mark.parametrize("seed", range(30))
-def test_whatever_saves_also_restores(tmp_path, monkeypatch, seed, has_locks):
-    if not has_locks:
-        monkeypatch.setattr(atomic, "fcntl", None)
+@pytest.mark.parametrize("store", ["folder", "folder at exit", "no locks"])
+@pytest.mark.parametrize("seed", range(24))
+def test_whatever_saves_also_restores(tmp_path, monkeypatch, seed, store):
+    if store == "no locks":
+        monkeypatch.setattr(folders, "fcntl", None)
+    monkeypatch.setattr(routes, "is_exiting", lambda: store == "folder at exit")
     target = random_state(seed, 0)
     for values_seed, pack in ((1, True), (2, False)):
         state = random_state(seed, values_seed)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import statevar as sv
-from statevar.checkpoints.stores import atomic
-from tests.storage.checkpoint_helpers import bits, filled, stored_value
+from statevar.checkpoints.stores import folders
+from tests.storage.checkpoint_helpers import bits, filled, names_in, stored_value
 
 
 @pytest.fixture
@@ -82,9 +82,9 @@ def test_a_handler_under_plain_jax(tmp_path, handlers):
 
 def test_a_handler_waits_for_a_save_to_the_same_path(tmp_path, handlers, monkeypatch):
     signal.signal(signal.SIGUSR1, lambda *_: sv.save(tmp_path / "c", filled(2), overwrite=True))
-    sync, signals = atomic._sync_tree, [signal.SIGUSR1]
+    sync, signals = folders._sync_tree, [signal.SIGUSR1]
     monkeypatch.setattr(
-        atomic,
+        folders,
         "_sync_tree",
         lambda path: (signals and signal.raise_signal(signals.pop()), sync(path)),
     )
@@ -147,6 +147,55 @@ def test_a_failed_save_fails_a_forked_worker(tmp_path):
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.stdout == "1\n" and "background save of step 1 failed" in done.stderr
+
+
+def test_a_save_that_the_end_of_the_program_overtakes(tmp_path):
+    script = """if True:
+        import threading, statevar as sv
+        from statevar.checkpoints.routes import through_orbax
+
+        arrived, for_orbax = threading.Event(), through_orbax._for_orbax
+
+        def late(array):
+            arrived.set()
+            while not through_orbax.threading._SHUTTING_DOWN:
+                pass
+            return for_orbax(array)
+
+        through_orbax._for_orbax = late
+        sv.Checkpointer("run", sv.Variable(3)).save(1)
+        arrived.wait()
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (names_in(tmp_path / "run"), stored_value(tmp_path / "run")) == (["step_1"], 0)
+
+
+def test_a_forked_worker_is_ended_by_the_signal_unless_it_saves(tmp_path):
+    script = """if True:
+        import multiprocessing, os, signal, time, statevar as sv
+        fork, w = multiprocessing.get_context("fork"), []
+
+        def trainer():
+            run.save(1)
+            signal.raise_signal(signal.SIGTERM)
+            assert run.save(2) and run.preempted
+
+        with sv.Checkpointer("run", w, every=9, preemption=True) as run:
+            workers = fork.Process(target=time.sleep, args=[100]), fork.Process(target=trainer)
+            for worker in workers:
+                worker.start()
+            workers[1].join()
+            workers[0].terminate()
+            workers[0].join(60)
+            print([worker.exitcode for worker in workers], run.save(3))
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.stdout == "[-15, 0] False\n", done.stderr
 
 
 def train(folder, signalled_at=None, **options):

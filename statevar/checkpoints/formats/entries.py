@@ -6,14 +6,14 @@ import contextlib
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from statevar.checkpoints.formats.regions import Region, full_region
+from statevar.checkpoints.regions import Region, full_region
+from statevar.checkpoints.stores.failures import brief, is_failed_request
 from statevar.core.dtypes import DTYPES
 from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
@@ -67,6 +67,10 @@ class Entry:
     def is_numeric(self) -> bool:
         """Other tools' files may also hold strings, objects, or dtypes that JAX lacks."""
         return self.is_key or self.dtype in DTYPES
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def data_shape(self) -> tuple[int, ...]:
@@ -138,7 +142,7 @@ class Source:
         except Exception as error:
             if isinstance(error, MemoryError):
                 raise self.too_large(what) from error
-            if is_no_damage(error):
+            if is_failed_request(error):
                 raise CheckpointError(
                     f"In {self.path}, {what} cannot be read: {brief(error)}"
                 ) from error
@@ -150,26 +154,10 @@ class Source:
         for path in self.entries:
             try:
                 self._check(path)
-            except CheckpointError as error:
+            except DamagedError as error:
                 problems.append(str(error))
         return problems
 
     def _check(self, path: str) -> None:
         if self.entries[path].is_numeric:  # text in another tool's file is no damage
             self.read(path)
-
-
-# TensorStore's codes for trouble that says nothing about what is stored.
-_NOT_DAMAGE = (
-    *("ABORTED", "DEADLINE_EXCEEDED", "PERMISSION_DENIED"),
-    *("RESOURCE_EXHAUSTED", "UNAUTHENTICATED", "UNAVAILABLE"),
-)
-
-
-def is_no_damage(error: Exception) -> bool:
-    return isinstance(error, PermissionError) or str(error).startswith(_NOT_DAMAGE)
-
-
-def brief(error: BaseException) -> str:
-    """The message of an error, without the dumps that TensorStore appends."""
-    return re.split(r" \[[a-z_ ]+='", str(error))[0] or type(error).__name__

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from statevar.checkpoints.formats.entries import Entry, Source
-from statevar.checkpoints.formats.regions import Region, view
+from statevar.checkpoints.regions import Region, view
 from statevar.core.arraylike import unwrap
 from statevar.core.convert import refuse_lost_meaning
 from statevar.core.dtypes import DTYPES, is_key, plain_numbers

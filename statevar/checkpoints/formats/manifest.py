@@ -5,6 +5,7 @@ docs/checkpoint-format.md specifies it.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -15,18 +16,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from statevar.checkpoints.formats.chunks import chunk_count
 from statevar.checkpoints.formats.entries import DamagedError, Entry
+from statevar.checkpoints.regions import chunk_count
+from statevar.checkpoints.routes.interface import TOP_FILES, Files, top_file
 from statevar.checkpoints.stores import drafts
-from statevar.checkpoints.stores.locations import MANIFEST, TOP_FILES, UNFINISHED, file_names
-from statevar.checkpoints.stores.objects import has_bytes
+from statevar.checkpoints.stores.failures import explained
+from statevar.checkpoints.stores.files import file_names, has_bytes, is_file, sizes_of
+from statevar.checkpoints.stores.locations import MANAGER_ITEM, MANIFEST, UNFINISHED
 from statevar.errors import CheckpointError
 
 FORMAT = "statevar-checkpoint"
 VERSION = 1
-
-#: Files up to this size get a checksum of their own. Larger ones hold arrays, which have theirs.
-SMALL_FILE_BYTES = 64 << 10
 
 #: The index of the arrays is compressed, and itself holds each chunk or pack of up to this size.
 INLINE_BYTES = 1024
@@ -47,14 +47,26 @@ class Place(NamedTuple):
 
 
 @dataclasses.dataclass
-class Manifest:
-    entries: dict[str, Entry]
-    places: dict[str, Place]
-    #: For each of the other files, its size and, if it is small, its checksum.
-    files: dict[str, tuple[int, int | None]]
+class Notes:
+    """What a checkpoint says beside its variables. All but `metadata` are from a `Checkpointer`."""
+
     metadata: Any = None
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     step: int | None = None
+    #: Each `best=` that the run has had. It is None in steps from before this was recorded.
+    best: list[tuple[str, str]] | None = None
+    #: The steps up to this one are those of a run that this one did not resume.
+    earlier_run: int | None = None
+    #: Whether any `TrainVar` has a NaN, if that is known.
+    has_nan: bool | None = None
+
+
+@dataclasses.dataclass
+class Manifest:
+    entries: dict[str, Entry]
+    places: dict[str, Place]
+    files: Files
+    notes: Notes
     #: In an object store, the subfolder that has all the files.
     attempt: str | None = None
 
@@ -66,9 +78,16 @@ def encode(manifest: Manifest) -> bytes:
         # What is empty is left out, but a scalar has a shape, and an offset may be zero.
         given = {k: v for k, v in fields.items() if v or k == "shape" or (k, v) == ("offset", 0)}
         rows.append(json.dumps(given))
-    head = {"format": FORMAT, "version": VERSION, "step": manifest.step}
-    head |= {"metrics": manifest.metrics, "metadata": manifest.metadata, "files": manifest.files}
-    head |= {"attempt": manifest.attempt} if manifest.attempt else {}
+    notes = manifest.notes
+    head = {"format": FORMAT, "version": VERSION, "step": notes.step}
+    head |= {"metrics": notes.metrics, "metadata": notes.metadata, "files": manifest.files}
+    optional = {
+        "attempt": manifest.attempt,
+        "best": notes.best,
+        "earlier_run": notes.earlier_run,
+        "has_nan": notes.has_nan,
+    }
+    head |= {name: value for name, value in optional.items() if value is not None}
     lines = [f'"{name}": {json.dumps(value)},\n' for name, value in head.items()]
     body = ("".join(lines) + '"variables": [\n' + ",\n".join(rows) + "\n]}\n").encode()
     text = _first_line(body) + b"\n" + body
@@ -86,22 +105,37 @@ def _first_line(body: bytes) -> bytes:
 
 def read(folder: Path) -> Manifest:
     file = folder / MANIFEST
-    if not file.is_file():
-        raise DamagedError(f"The checkpoint {folder} is damaged: {MANIFEST} is missing.")
-    if has_bytes(file, _MOST_BYTES + 1):
-        raise DamagedError(f"The manifest {file} is damaged: it is over {_MOST_BYTES >> 20} MiB.")
-    return _parse(file.read_bytes(), file)
+    with explained(f"read {file}"):
+        if not is_file(file):
+            raise DamagedError(f"The checkpoint {folder} is damaged: {MANIFEST} is missing.")
+        if has_bytes(file, _MOST_BYTES + 1):
+            raise DamagedError(
+                f"The manifest {file} is damaged: it is over {_MOST_BYTES >> 20} MiB."
+            )
+        return _parse(file.read_bytes(), file)
 
 
-def check_readable(text: bytes) -> None:
+def check_readable(text: bytes, folder: Path) -> None:
     """Raise unless a reader would accept this manifest. A save must not commit it otherwise."""
     try:
-        _parse(text, "that was about to be written")
-    except CheckpointError as error:
+        problems = size_problems(_parse(text, "that was to be written").files, folder)
+    except DamagedError as error:
+        problems = [f"{error} This is a fault in statevar; please report it"]
+    if problems:
         raise CheckpointError(
-            f"Nothing was saved, since it could not have been restored. {error} This is a fault in "
-            "statevar; please report it."
-        ) from None
+            f"Nothing was saved, since it could not have been restored: {'; '.join(problems)}."
+        )
+
+
+def size_problems(files: Files, folder: Path) -> list[str]:
+    """A bucket tells no sizes, but there reading finds a file that is cut."""
+    found, problems = sizes_of(folder, files), []
+    for name, (size, _) in files.items():
+        if name not in found:
+            problems.append(f"the file {name} is missing")
+        elif found[name] not in (size, None):
+            problems.append(f"the file {name} has {found[name]} bytes instead of {size}")
+    return problems
 
 
 def _parse(text: bytes, file: object) -> Manifest:
@@ -125,9 +159,7 @@ def _parse(text: bytes, file: object) -> Manifest:
 
 def _decode(data: dict[str, Any]) -> Manifest:
     files = {name: (*_counts([size]), crc) for name, (size, crc) in data["files"].items()}
-    metrics = {name: float(value) for name, value in data["metrics"].items()}
-    step = None if data["step"] is None else _counts([data["step"]])[0]
-    manifest = Manifest({}, {}, files, data["metadata"], metrics, step)  # type: ignore[arg-type]
+    manifest = Manifest({}, {}, files, _decode_notes(data))  # type: ignore[arg-type]
     if "attempt" in data:
         manifest.attempt = data["attempt"]
         _require(bool(drafts.PATTERN.fullmatch(data["attempt"])), "it names an impossible folder")
@@ -143,6 +175,19 @@ def _decode(data: dict[str, Any]) -> Manifest:
         manifest.entries[path] = entry
         manifest.places[path] = _decode_place(row, entry) if entry.nbytes else Place()
     return manifest
+
+
+def _decode_notes(data: dict[str, Any]) -> Notes:
+    notes = Notes(data["metadata"], {name: float(x) for name, x in data["metrics"].items()})
+    if data["step"] is not None:
+        (notes.step,) = _counts([data["step"]])
+    if "best" in data:
+        notes.best = [(metric, direction) for metric, direction in map(_texts, data["best"])]
+    if "earlier_run" in data:
+        (notes.earlier_run,) = _counts([data["earlier_run"]])
+    if "has_nan" in data:
+        notes.has_nan = bool(data["has_nan"])
+    return notes
 
 
 def _least_stored_bytes(row: dict[str, Any], entry: Entry) -> int:
@@ -180,32 +225,41 @@ def _require(condition: bool, problem: str) -> None:
         raise ValueError(problem)
 
 
-def described(data: bytes) -> tuple[int, int | None]:
-    """A file's row in `files`."""
-    return len(data), zlib.crc32(data) if len(data) <= SMALL_FILE_BYTES else None
-
-
 def check_ours(folder: Path) -> str | None:
     """Raise unless `folder` is a checkpoint, all of it written by statevar. Gives its attempt."""
     advice = "statevar deletes only what it wrote: move that away, or pick another path."
-    if not (folder / MANIFEST).is_file():
+    if not is_file(folder / MANIFEST):
         raise CheckpointError(f"{folder} is not a statevar checkpoint. {advice}")
     try:
         found = read(folder)
-    except CheckpointError as error:
+    except DamagedError as error:
         raise CheckpointError(f"{error} So it is unknown who wrote its files. {advice}") from None
-    known = {*found.files, MANIFEST, UNFINISHED, *TOP_FILES}
+    known = {*found.files, MANIFEST, UNFINISHED, *_published_files(found.attempt)}
     foreign = [
-        name for name in file_names(folder) if name not in known and not drafts.PATTERN.match(name)
+        name for name in file_names(folder) if name not in known and not drafts.attempt_of(name)
     ]
     if foreign:
         raise CheckpointError(f"{folder} also holds {', '.join(foreign[:5])}. {advice}")
     return found.attempt
 
 
-def top_file(attempt: str | None, name: str) -> str:
-    """Where one of `TOP_FILES` is. An attempt has its own, and copies that to the top."""
-    return f"{attempt}/top.{name}" if attempt else name
+def _published_files(attempt: str | None) -> dict[str, str]:
+    """The names under which Orbax looks for files, each with the name of an attempt's own."""
+    homes = "", f"{MANAGER_ITEM}/"
+    return {home + name: home + top_file(attempt, name) for home in homes for name in TOP_FILES}
+
+
+def publish(folder: Any) -> list[str]:
+    """Let Orbax read the attempt that is committed, which may be another writer's by now."""
+    published, names = None, {}
+    while (found := read(folder)).attempt != published:
+        files = _published_files(found.attempt).items()
+        names = {name: own for name, own in files if own in found.files}
+        with contextlib.suppress(FileNotFoundError):  # it has been replaced in turn
+            for name, own in names.items():
+                (folder / name).write_bytes((folder / own).read_bytes())
+        published = found.attempt
+    return list(names)
 
 
 def plain_data(value: Any, where: str) -> Any:

@@ -13,14 +13,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from statevar.checkpoints.formats.entries import Entry, Source
-from statevar.checkpoints.formats.regions import Region, cut
-from statevar.checkpoints.stores.objects import ObjectPath
+from statevar.checkpoints.formats.unsupported import other_zip_file
+from statevar.checkpoints.regions import Region, cut
+from statevar.checkpoints.stores.files import is_local
 from statevar.errors import CheckpointError
-
-FROM_PYTORCH = (
-    "Convert it to .safetensors: "
-    "safetensors.torch.save_file(torch.load(file, weights_only=True), 'model.safetensors')."
-)
 
 
 class NpzSource(Source):
@@ -30,15 +26,12 @@ class NpzSource(Source):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         # A zip file is read from its end, and a bucket does not tell where that is.
-        self._download = path.read_bytes() if isinstance(path, ObjectPath) else None
+        self._download = None if is_local(path) else path.read_bytes()
         with self._opened("its index") as archive:
+            if others := [name for name in archive.namelist() if not name.endswith(".npy")]:
+                raise other_zip_file(path, others)
             for member in archive.infolist():
                 name = member.filename.removesuffix(".npy")
-                if name == member.filename:
-                    raise CheckpointError(
-                        f"{path} is a zip file but no .npz: it holds {name}. PyTorch writes such "
-                        f"files, and statevar never unpickles. {FROM_PYTORCH}"
-                    )
                 with archive.open(member) as file:
                     is_old = npy.read_magic(file) == (1, 0)
                     read = npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0

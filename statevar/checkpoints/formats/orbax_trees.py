@@ -2,32 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from statevar.checkpoints.formats import chunks, orbax_io
+from statevar.checkpoints import routes
 from statevar.checkpoints.formats.entries import Entry
 from statevar.checkpoints.formats.in_memory import MappingSource, is_numbers, leaves, unpacked
-from statevar.checkpoints.formats.regions import Region
-from statevar.checkpoints.stores.locations import (
-    INDEX,
-    ORBAX_METADATA,
-    SUCCESS,
-    UNFINISHED,
-    contents,
-)
-from statevar.checkpoints.stores.objects import read_part
+from statevar.checkpoints.formats.native import CheckpointSource
+from statevar.checkpoints.regions import Region
+from statevar.checkpoints.routes.interface import KEY_NOTES
+from statevar.checkpoints.stores.files import is_file, read_part
+from statevar.checkpoints.stores.locations import INDEX, MANIFEST, ORBAX_METADATA
 from statevar.core.dtypes import key_type
 from statevar.errors import CheckpointError
-
-STEP_METADATA = "_CHECKPOINT_METADATA"
-STEP_NAME = re.compile("(?:checkpoint_|step_)?[0-9]+")
+from statevar.graph.paths import join
 
 #: A msgpack file with the tree, and with those arrays that were "aggregated" into it.
 _AGGREGATE = "checkpoint"
@@ -43,47 +39,22 @@ class _Stored(NamedTuple):
 
 
 def holds_tree(folder: Path) -> bool:
-    return (folder / ORBAX_METADATA).is_file() or _is_aggregate(folder / _AGGREGATE)
+    return (folder / ORBAX_METADATA).is_file() or is_msgpack(folder / _AGGREGATE)
 
 
-def _is_aggregate(file: Path) -> bool:
+def is_msgpack(file: Path) -> bool:
     """TensorFlow has a text file of that name."""
-    return file.is_file() and starts_as_msgpack(read_part(file, 0, 1))
+    return file.is_file() and starts_as_msgpack(read_part(file, 0, 8))
 
 
 def starts_as_msgpack(start: bytes) -> bool:
-    """With a map that is not empty."""
-    return b"\x81" <= start[:1] <= b"\x8f" or start[:1] in (b"\xde", b"\xdf")
+    """With a map that is not empty, and has a string as its first key."""
+    return bool(re.match(rb"(?s)([\x81-\x8f]|\xde..|\xdf....)[\xa0-\xbf\xd9]", start))
 
 
-def steps_of(run: Path) -> dict[int, Path]:
-    """The finished steps of a run, as Orbax's `CheckpointManager` and Flax name them."""
-    steps = {}
-    for name, inside in contents(run, STEP_NAME).items():
-        step = run / name
-        if inside:
-            has_arrays = holds_tree(step) or any(holds_tree(step / item) for item in inside)
-            is_step = has_arrays and _is_committed(step, inside)
-        else:
-            is_step = name.startswith("checkpoint_") and _is_aggregate(step)
-        if is_step:
-            steps[int(name.rpartition("_")[2])] = step
-    return steps
-
-
-def _is_committed(step: Path, inside: set[str]) -> bool:
-    """Where Orbax cannot rename a folder, it writes in place and notes the commit at the end."""
-    if UNFINISHED in inside or any(".orbax-checkpoint-tmp" in name for name in inside):
-        return False
-    if SUCCESS in inside or STEP_METADATA not in inside:
-        return True
-    try:
-        return (
-            json.loads((step / STEP_METADATA).read_bytes()).get("commit_timestamp_nsecs", 1)
-            is not None
-        )
-    except ValueError:  # it is being written
-        return False
+def settings_of(folder: Path) -> dict[str, Any]:
+    file = folder / ORBAX_METADATA
+    return json.loads(file.read_bytes()) if is_file(file) else {}
 
 
 class OrbaxSource(MappingSource):
@@ -93,7 +64,8 @@ class OrbaxSource(MappingSource):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._arrays: dict[str, tuple[orbax_io.Stores, str]] = {}
+        self._readers: dict[str, Callable[[Sequence[Region]], list[np.ndarray]]] = {}
+        self._own_items: list[CheckpointSource] = []
         with self.reading("its metadata"):
             if holds_tree(path):
                 self._add_tree("", path)
@@ -103,20 +75,32 @@ class OrbaxSource(MappingSource):
     def _add_items(self, items: list[Path]) -> None:
         trees = list(filter(holds_tree, items))
         for item in items:
-            if item in trees:
-                self._add_tree(item.name if len(trees) > 1 else "", item)
+            prefix = item.name if len(trees) > 1 else ""
+            if item in trees and is_file(item / MANIFEST):
+                self._add_own_item(prefix, CheckpointSource(item))
+            elif item in trees:
+                self._add_tree(prefix, item)
             elif holds_tree(item / _KEY_ITEM) and item.name not in self.entries:
                 self._add_array(
-                    item.name, (), _stores(item / _KEY_ITEM, {}), _Stored(_AGGREGATE), {}
+                    item.name, (), _reader(item / _KEY_ITEM, {}), _Stored(_AGGREGATE), {}
                 )
                 self.extras.add(item.name)
             else:
                 self.unread.append(item.name)
+        self.has_checksums = 0 < len(self._own_items) == len(trees) and not self.extras
+
+    def _add_own_item(self, prefix: str, item: CheckpointSource) -> None:
+        """An `OrbaxItem` has a manifest, with checksums, ties and units."""
+        self._own_items.append(item)
+        for name, entry in item.entries.items():
+            path, aliases = join(prefix, name), tuple(join(prefix, a) for a in entry.aliases)
+            self.entries[path] = dataclasses.replace(entry, path=path, aliases=aliases)
+            self._readers[path] = functools.partial(item.read_regions, name)
 
     def _add_tree(self, prefix: str, folder: Path) -> None:
-        settings = orbax_io.settings(folder) if (folder / ORBAX_METADATA).is_file() else {}
+        settings = settings_of(folder)
         self.metadata = settings.get("custom_metadata") or self.metadata
-        stores, key_impls, names = _stores(folder, settings), _key_impls(folder), set()
+        reader, key_impls, names = _reader(folder, settings), _key_impls(folder), set()
         for path, aliases, leaf in leaves(_tree(folder, settings), prefix):
             if isinstance(leaf, _Stored):
                 if leaf.name in names:
@@ -126,7 +110,7 @@ class OrbaxSource(MappingSource):
                         "in its keys."
                     )
                 names.add(leaf.name)
-                self._add_array(path, aliases, stores, leaf, key_impls)
+                self._add_array(path, aliases, reader, leaf, key_impls)
             elif is_numbers(leaf):
                 self.add(path, leaf, aliases)
             else:
@@ -136,35 +120,37 @@ class OrbaxSource(MappingSource):
         self,
         path: str,
         aliases: tuple[str, ...],
-        stores: orbax_io.Stores,
+        reader: routes.Reader,
         leaf: _Stored,
         key_impls: dict[str, str],
     ) -> None:
-        store = stores.open(leaf.name)
-        shape, dtype = tuple(store.shape), np.dtype(store.dtype.numpy_dtype).name
+        array = reader.find(leaf.name)
+        shape, dtype = array.shape, array.dtype.name
         key_shape: tuple[int, ...] = ()
         if leaf.name in key_impls:
             key_dtype, key_shape = key_type(key_impls[leaf.name])
             shape, dtype = shape[: -len(key_shape)], str(key_dtype)
         self.entries[path] = Entry(path, shape, dtype, (), aliases, key_shape, weak=leaf.is_scalar)
-        self._arrays[path] = stores, leaf.name
+        self._readers[path] = functools.partial(reader.read, array)
 
     def read_regions(self, path: str, regions: Sequence[Region]) -> list[np.ndarray]:
-        if path not in self._arrays:
+        if path not in self._readers:
             return super().read_regions(path, regions)
-        stores, name = self._arrays[path]
         with self.reading(f"'{path}'"):
-            return chunks.read_regions(stores.open(name), regions, self.entries[path].data_dtype)
+            return self._readers[path](regions)
+
+    def file_problems(self) -> list[str]:
+        return [problem for item in self._own_items for problem in item.file_problems()]
 
 
-def _stores(folder: Path, settings: dict[str, Any]) -> orbax_io.Stores:
-    is_ocdbt = settings.get("use_ocdbt", (folder / INDEX).is_file())
-    return orbax_io.Stores(folder, bool(settings.get("use_zarr3")), INDEX if is_ocdbt else None)
+def _reader(folder: Path, settings: dict[str, Any]) -> routes.Reader:
+    is_ocdbt = settings.get("use_ocdbt", is_file(folder / INDEX))
+    return routes.reader_for(folder, is_ocdbt=is_ocdbt, is_zarr3=bool(settings.get("use_zarr3")))
 
 
 def _tree(folder: Path, settings: dict[str, Any]) -> Any:
     """Nested dicts, with a `_Stored` or the value itself at each leaf."""
-    has_aggregate = _is_aggregate(folder / _AGGREGATE)
+    has_aggregate = is_msgpack(folder / _AGGREGATE)
     aggregate = unpacked(folder / _AGGREGATE) if has_aggregate else None
     if "tree_metadata" not in settings:
         return jax.tree.map(_unless_placeholder, aggregate)
@@ -199,8 +185,7 @@ def _aggregated(node: Any, keys: list[str]) -> Any:
 
 
 def _key_impls(folder: Path) -> dict[str, str]:
-    """Orbax lists typed keys as `uint32`, and notes their implementation on the side."""
-    file = folder / "array_metadatas" / "process_0"
+    file = folder / KEY_NOTES
     rows = json.loads(file.read_bytes())["array_metadatas"] if file.is_file() else []
     impls = {}
     for row in rows:

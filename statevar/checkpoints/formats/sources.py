@@ -9,27 +9,30 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from statevar.checkpoints.formats import orbax_io, orbax_trees
+from statevar.checkpoints.formats import orbax_steps, orbax_trees, unsupported
 from statevar.checkpoints.formats.entries import DamagedError, Entry, Source
 from statevar.checkpoints.formats.in_memory import MsgpackSource
 from statevar.checkpoints.formats.native import CheckpointSource
-from statevar.checkpoints.formats.npz import FROM_PYTORCH, NpzSource
+from statevar.checkpoints.formats.npz import NpzSource
 from statevar.checkpoints.formats.orbax_trees import OrbaxSource
 from statevar.checkpoints.formats.safetensors_io import SafetensorsSource
+from statevar.checkpoints.routes.interface import MARK
+from statevar.checkpoints.stores.failures import explained
+from statevar.checkpoints.stores.files import is_file, names_in, read_part, version_of
 from statevar.checkpoints.stores.locations import (
+    MANAGER_ITEM,
     MANIFEST,
     ORBAX_METADATA,
+    STEP_METADATA,
     UNFINISHED,
     PathLike,
-    explained,
     holds_checkpoint,
-    is_url,
     list_steps,
     locate,
+    locate_link,
     refuse_dangling,
     surviving,
 )
-from statevar.checkpoints.stores.objects import read_part, version_of
 from statevar.errors import CheckpointError
 
 __all__ = ["DamagedError", "Entry", "Source", "list_steps", "open_source", "while_unchanged"]
@@ -37,6 +40,7 @@ __all__ = ["DamagedError", "Entry", "Source", "list_steps", "open_source", "whil
 T = TypeVar("T")
 
 _KINDS = "statevar reads its own and Orbax's checkpoints, .safetensors, .npz and Flax's msgpack"
+_WEIGHT_SUFFIXES = ".safetensors.index.json", ".safetensors", ".msgpack", ".bin"
 _MOST_TRIES = 20
 _REPLACED_WHOLE = ".safetensors", ".index.json", ORBAX_METADATA
 _FRACTIONAL_STEP = re.compile(r"checkpoint_\d+\.\d+")
@@ -51,9 +55,7 @@ def open_source(path: PathLike) -> Source:
         if not found.is_file():
             raise CheckpointError(f"There is no checkpoint at {found}: the path does not exist.")
         # In a download cache an index is a link, and its files lie beside that, not its target.
-        given = Path(path).expanduser()
-        is_link = not is_url(path) and given.is_symlink()
-        return _open_file(locate(given.parent) / given.name if is_link else found)
+        return _open_file(locate_link(path))
 
 
 def while_unchanged(read: Callable[[], T], *paths: PathLike) -> T:
@@ -102,50 +104,47 @@ def _stamp(path: PathLike) -> object:
 def _open_file(file: Path) -> Source:
     if file.name == MANIFEST:
         return CheckpointSource(file.parent)
-    start = read_part(file, 0, 9)
-    if file.suffix == ".safetensors" or file.name.endswith(".index.json") or start[8:] == b"{":
+    start = read_part(file, 0, 32)
+    if start[4:9] == b"\0\0\0\0{":  # the end of the header's length, and its start
         return SafetensorsSource(file)
-    if file.suffix == ".npz" or start.startswith(b"PK"):
+    unsupported.refuse_known_format(file, start)
+    if start.startswith(b"PK") or file.suffix == ".npz":
         return NpzSource(file)
+    if file.name.endswith((".safetensors", ".index.json")):
+        return SafetensorsSource(file)
     if orbax_trees.starts_as_msgpack(start):
         return MsgpackSource(file)
-    if start.startswith(b"\x93NUMPY") and file.suffix != ".npy":
-        raise CheckpointError(
-            f"{file} looks like a file of Equinox's, which has arrays but no names. Read it with "
-            "eqx.tree_deserialise_leaves, and give sv.restore a dict from paths to its arrays."
-        )
-    if start.startswith(b"\x80"):
-        raise CheckpointError(
-            f"{file} is a pickle, such as older PyTorch writes, and statevar never unpickles. "
-            f"{FROM_PYTORCH}"
-        )
     raise CheckpointError(f"{file} is not a checkpoint: {_KINDS}, and never unpickles.")
 
 
 def _open_folder(folder: Path) -> Source:
-    if (folder / MANIFEST).is_file() or _lost_its_manifest(folder):
+    if folder.name == MANAGER_ITEM and is_file(folder.parent / MANIFEST):
+        return CheckpointSource(folder.parent)
+    if is_file(folder / MANIFEST) or _lost_its_manifest(folder):
         return CheckpointSource(folder)
     if steps := list_steps(folder):
         return _open_latest(steps)
-    if steps := orbax_trees.steps_of(folder):
-        for child in filter(lambda child: _FRACTIONAL_STEP.fullmatch(child.name), folder.iterdir()):
+    if steps := orbax_steps.steps_of(folder):
+        if fractional := sorted(filter(_FRACTIONAL_STEP.fullmatch, names_in(folder))):
             raise CheckpointError(
-                f"{folder} has a step that is no integer, {child.name}. Give the path of the one "
-                "that you mean."
+                f"{folder} has a step that is no integer, {fractional[0]}. Give the path of the "
+                "one that you mean."
             )
         return _open_latest(steps)
-    if orbax_trees.holds_tree(folder) and not (folder / UNFINISHED).is_file():
+    if is_file(folder / STEP_METADATA) and orbax_steps.is_unfinished(folder, names_in(folder)):
+        raise CheckpointError(
+            f"{folder} is unfinished: Orbax has not committed it. Use an earlier step."
+        )
+    if orbax_trees.holds_tree(folder) and not is_file(folder / UNFINISHED):
         return OrbaxSource(folder)
     if holds_checkpoint(folder):
         raise DamagedError(f"{folder} is damaged: {MANIFEST} and {ORBAX_METADATA} are missing.")
     children = sorted(folder.iterdir())
     trees = [child.name for child in children if orbax_trees.holds_tree(child)]
-    is_step = (folder / orbax_trees.STEP_METADATA).is_file() or orbax_trees.STEP_NAME.fullmatch(
-        folder.name
-    )
+    is_step = is_file(folder / STEP_METADATA) or orbax_steps.STEP_NAME.fullmatch(folder.name)
     if trees and is_step:
         return OrbaxSource(folder)
-    for suffix in (".safetensors.index.json", ".safetensors", ".msgpack", ".bin"):
+    for suffix in (*_WEIGHT_SUFFIXES, *unsupported.SUFFIXES):
         files = [child for child in children if child.name.endswith(suffix)]
         if len(files) == 1:
             _refuse_rival_of_index(files[0])
@@ -178,6 +177,6 @@ def _open_latest(steps: dict[int, Path]) -> Source:
 
 def _lost_its_manifest(folder: Path) -> bool:
     with contextlib.suppress(FileNotFoundError, ValueError):
-        is_ours = orbax_io.MARK in (orbax_io.settings(folder).get("custom_metadata") or ())
+        is_ours = MARK in (orbax_trees.settings_of(folder).get("custom_metadata") or ())
         return is_ours and not (folder / UNFINISHED).is_file()
     return False

@@ -14,10 +14,14 @@ import time
 import zlib
 from collections.abc import Iterator
 
+from statevar.checkpoints.stores.locations import MANAGER_ITEM
+
 #: A writer on another machine is given up on after this long.
 _PATIENCE_SECONDS = 24 * 3600
 
 PATTERN = re.compile("new-([0-9a-f]{8})-([0-9]+)-([0-9]+)-[0-9a-f]{8}")
+
+_FILE_OF_ATTEMPT = re.compile(f"(?:{MANAGER_ITEM}/)?({PATTERN.pattern})")
 
 _under_way: set[str] = set()
 
@@ -38,6 +42,12 @@ def new_name() -> Iterator[str]:
         yield name
     finally:
         _under_way.discard(name)
+
+
+def attempt_of(file_name: str) -> str | None:
+    """The attempt whose subfolder has this file of a checkpoint, if it is in one."""
+    match = _FILE_OF_ATTEMPT.match(file_name)
+    return match and match[1]
 
 
 def is_abandoned(name: str) -> bool:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import urllib.parse
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias, cast
 
+from statevar.checkpoints.stores.failures import explained
+from statevar.checkpoints.stores.files import contents, is_link, names_in
 from statevar.checkpoints.stores.objects import ObjectPath
 from statevar.errors import CheckpointError
 
@@ -18,9 +18,10 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 MANIFEST = "statevar.json"
 ORBAX_METADATA = "_METADATA"
 INDEX = "manifest.ocdbt"
+STEP_METADATA = "_CHECKPOINT_METADATA"
 SUCCESS = "commit_success.txt"
-#: The files by which Orbax knows a checkpoint. They must lie at the top of its folder.
-TOP_FILES = (INDEX, ORBAX_METADATA, SUCCESS)
+#: The subfolder of a step in which Orbax's `CheckpointManager` looks for the arrays.
+MANAGER_ITEM = "default"
 #: In an object store, marks a folder with no manifest as one that is half removed or half copied.
 UNFINISHED = "statevar.unfinished"
 
@@ -56,12 +57,19 @@ def locate(path: PathLike) -> Path:
     return local
 
 
+def locate_link(file: PathLike) -> Path:
+    """As `locate`, but a link to a file keeps its own name and folder."""
+    if is_url(file) or not (given := Path(file).expanduser()).is_symlink():
+        return surviving(locate(file))
+    return locate(given.parent) / given.name
+
+
 def is_url(path: PathLike) -> bool:
     return re.match("[A-Za-z][A-Za-z0-9+.-]+://", os.fspath(path)) is not None
 
 
 def work_folder(path: Path) -> Path:
-    """Where `atomic` prepares the new contents of `path`."""
+    """Where a writer prepares the new contents of `path`."""
     return path.parent / f".{path.name}{WORK_SUFFIX}"
 
 
@@ -85,7 +93,7 @@ def list_steps(run: PathLike) -> dict[int, Path]:
             step, folder = int(digits), run / f"step_{digits}"
             if name != folder.name:  # a work folder, which may hold the step for a moment
                 folder = surviving(folder)
-                inside = _names_in(folder)
+                inside = names_in(folder)
             # A link to a disk that is not mounted is a step, though not one that can be read.
             is_step = _is_checkpoint(inside) or is_dangling(folder)
             if is_step and step_name(found.setdefault(step, folder)) != step_name(folder):
@@ -99,27 +107,19 @@ def step_name(folder: Path) -> str:
     return folder.parent.name[1:].removesuffix(WORK_SUFFIX) if folder.name == "old" else folder.name
 
 
-def contents(folder: Path, wanted: re.Pattern[str]) -> dict[str, set[str]]:
-    """By the name of each wanted thing in a folder, the names in it. A bucket is asked once."""
-    if not isinstance(folder, ObjectPath):
-        names = filter(wanted.fullmatch, sorted(_names_in(folder)))
-        return {name: _names_in(folder / name) for name in names}
-    found: dict[str, set[str]] = {}
-    for name, *inner in (file.split("/") for file in folder.files()):
-        if wanted.fullmatch(name):
-            found.setdefault(name, set()).update(inner[:1])
-    return found
-
-
-def _names_in(folder: Path) -> set[str]:
-    try:
-        return {child.name for child in folder.iterdir()}
-    except (FileNotFoundError, NotADirectoryError):
-        return set()
-
-
 def is_dangling(path: Path) -> bool:
-    return isinstance(path, Path) and path.is_symlink() and not path.exists()
+    return is_link(path) and not path.exists()
+
+
+def linked_steps(run: Path, steps: dict[int, Path]) -> set[int]:
+    """The steps that another name in the run's folder leads to, or into."""
+    linked = set()
+    for link in filter(is_link, run.iterdir()):
+        end = Path(os.path.realpath(link))
+        for step, folder in steps.items():
+            if folder != link and end.is_relative_to(os.path.realpath(folder)):
+                linked.add(step)
+    return linked
 
 
 def refuse_dangling(step: Path) -> None:
@@ -131,37 +131,9 @@ def refuse_dangling(step: Path) -> None:
 
 
 def holds_checkpoint(folder: Path) -> bool:
-    return _is_checkpoint(_names_in(folder))
+    return _is_checkpoint(names_in(folder))
 
 
 def _is_checkpoint(names: set[str]) -> bool:
     is_marked = not names.isdisjoint({ORBAX_METADATA, INDEX, "ocdbt.process_0"})
     return MANIFEST in names or (is_marked and UNFINISHED not in names)
-
-
-def file_names(folder: Path) -> list[str]:
-    """Every file below `folder`, by its relative path. A link to a folder counts as a file."""
-    if isinstance(folder, ObjectPath):
-        return folder.files()
-    names = []
-    for child in folder.iterdir():
-        if child.is_dir() and not child.is_symlink():
-            names += [f"{child.name}/{name}" for name in file_names(child)]
-        else:
-            names.append(child.name)
-    return sorted(names)
-
-
-def already_exists(path: object) -> CheckpointError:
-    return CheckpointError(
-        f"{path} already exists. Pass overwrite=True to replace it, or pick a new path."
-    )
-
-
-@contextlib.contextmanager
-def explained(action: str) -> Iterator[None]:
-    """Turn a failure of the file system into a `CheckpointError`."""
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"Cannot {action}: {error}") from error

@@ -12,34 +12,49 @@ import errno
 import functools
 import os
 import posixpath
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorstore as ts
 
-from statevar.checkpoints.formats.entries import brief
+from statevar.checkpoints.stores.failures import brief, is_failed_request
 from statevar.errors import CheckpointError
 
 #: About a minute in all. TensorStore's own limit is a quarter of an hour.
 _RETRIES = {"max_retries": 8, "initial_delay": "250ms"}
+#: A request is given up on after this long, and a second more for each `_SLOWEST_RATE` bytes.
+_PATIENCE_SECONDS = 90.0
+_SLOWEST_RATE = 32 << 10
 
 
 def _bucket_spec(scheme: str, bucket: str) -> dict[str, Any]:
     if scheme == "gs":
         return {"driver": "gcs", "bucket": bucket, "gcs_request_retries": _RETRIES}
-    # TensorStore does not read these variables, and would send its requests to Amazon.
     spec = {
-        "endpoint": _setting("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL").rstrip("/"),
-        "aws_region": _setting("AWS_REGION", "AWS_DEFAULT_REGION"),
-    }
-    given: dict[str, Any] = {name: value for name, value in spec.items() if value}
-    return given | {
         "driver": "s3",
         "bucket": bucket,
         "s3_request_retries": _RETRIES,
         "use_conditional_write": True,
     }
+    # TensorStore does not read these variables, and would send its requests to Amazon.
+    if endpoint := _setting("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"):
+        spec["endpoint"] = endpoint.rstrip("/")
+    # Given no region, it asks Amazon for the bucket's. Other servers and GovCloud are not known
+    # there.
+    region = _setting("AWS_REGION", "AWS_DEFAULT_REGION")
+    if region and (endpoint or region.startswith("us-gov-")):
+        spec["aws_region"] = region
+    if _setting("AWS_ACCESS_KEY_ID") and _setting("AWS_SECRET_ACCESS_KEY"):
+        spec["aws_credentials"] = {"type": "environment"}
+    return spec
+
+
+@functools.cache
+def shared_context() -> Any:
+    """Each new context searches for credentials, and logs an error for every place without any."""
+    return ts.Context()
 
 
 def _setting(*names: str) -> str:
@@ -68,14 +83,16 @@ class ObjectPath:
             )
         spec = _bucket_spec(scheme, bucket) | {"path": ""}
         try:
-            store = ts.KvStore.open(spec).result()
+            store = ts.KvStore.open(spec, context=shared_context()).result()
         except ValueError as error:
             raise CheckpointError(f"Cannot use {url}: {brief(error)}") from error
         return ObjectPath(f"{scheme}://{bucket}/", "", spec, store) / key
 
     @staticmethod
-    def of_folder(path: Path) -> ObjectPath:
-        """For a file system that lacks locks, or cannot rename a folder."""
+    def of(path: Path) -> ObjectPath:
+        """A local path is then written to with no locks, and no renaming of folders."""
+        if isinstance(path, ObjectPath):
+            return path
         root = Path(path.anchor).as_posix()
         spec = {"driver": "file", "path": root, "file_io_locking": {"mode": "none"}}
         below = path.as_posix().removeprefix(root)
@@ -110,10 +127,29 @@ class ObjectPath:
     def spec_below(self) -> dict[str, Any]:
         return self.spec | {"path": posixpath.join(self.spec["path"], self.key, "")}
 
-    def wait(self, future: Any) -> Any:
+    def is_done_in_time(self, future: Any, size: int = 0) -> bool:
+        """Wait for a request that moves `size` bytes. TensorStore itself would wait for ever."""
+        is_remote = "://" in self.root
+        try:
+            future.exception(_PATIENCE_SECONDS + size / _SLOWEST_RATE if is_remote else None)
+        except TimeoutError:
+            return False
+        return True
+
+    def require_answer(self, future: Any, size: int = 0) -> Any:
+        """The future, once it has its result or its error."""
+        if not self.is_done_in_time(future, size):
+            raise self._given_up(future)
+        return future
+
+    def _given_up(self, future: Any) -> CheckpointError:
+        future.cancel()
+        return CheckpointError(f"A request for {self} failed: the server did not answer in time.")
+
+    def wait(self, future: Any, size: int = 0) -> Any:
         """A failed request says nothing of what is stored, so it must not pass for damage."""
         try:
-            return future.result()
+            return self.require_answer(future, size).result()
         except ValueError as error:
             if "NoSuchBucket" in str(error) or (
                 str(error).startswith("NOT_FOUND") and "://" in self.root
@@ -150,7 +186,14 @@ class ObjectPath:
         return found.stamp.generation if found.state == "value" else None
 
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
-        found = self.wait(self.store.read(self.key, byte_range=slice(start, stop)))
+        future = self.store.read(self.key, byte_range=slice(start, stop))
+        started = time.monotonic()
+        while not self.is_done_in_time(future):
+            # Its size is not known, so go on waiting while it is too large to have arrived.
+            end = (start or 0) + int((time.monotonic() - started) * _SLOWEST_RATE)
+            if (stop is not None and stop < end) or not self.has_bytes(end):
+                raise self._given_up(future)
+        found = self.wait(future)
         if found.state != "value":
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self))
         return found.value
@@ -158,7 +201,9 @@ class ObjectPath:
     def has_bytes(self, count: int) -> bool:
         """Whether the file is at least this long. TensorStore does not tell sizes."""
         future = self.store.read(self.key, byte_range=slice(max(count - 1, 0), count))
-        if str(future.exception()).startswith(("OUT_OF_RANGE", "FAILED_PRECONDITION")):
+        error = self.require_answer(future).exception()
+        is_beyond_end = str(error).startswith(("OUT_OF_RANGE", "FAILED_PRECONDITION"))
+        if is_beyond_end and not is_failed_request(error):
             return False
         return self.wait(future).state == "value"
 
@@ -166,12 +211,12 @@ class ObjectPath:
         return self.store.write(self.key, data)
 
     def write_bytes(self, data: bytes) -> None:
-        self.wait(self.start_write(data))
+        self.wait(self.start_write(data), len(data))
 
     def write_if(self, version: bytes | None, data: bytes) -> bool:
         """Write, unless the file has changed since it had this version. Returns whether it did."""
         expected = version or _absent()
-        stamp = self.wait(self.store.write(self.key, data, if_equal=expected))
+        stamp = self.wait(self.store.write(self.key, data, if_equal=expected), len(data))
         # A request that was repeated, because its answer was lost, finds its own data.
         return bool(stamp.generation) or (self.is_file() and self.read_bytes() == data)
 
@@ -191,24 +236,3 @@ class ObjectPath:
 def _absent() -> bytes:
     """The version of a file that does not exist."""
     return ts.KvStore.open({"driver": "memory"}).result().read("any").result().stamp.generation
-
-
-def has_bytes(file: Path | ObjectPath, count: int) -> bool:
-    return file.has_bytes(count) if isinstance(file, ObjectPath) else file.stat().st_size >= count
-
-
-def read_part(file: Path | ObjectPath, start: int, count: int) -> bytes:
-    """Fewer bytes than `count` if the file ends before."""
-    if isinstance(file, ObjectPath):
-        return file.read_bytes(start, start + count if file.has_bytes(start + count) else None)
-    with file.open("rb") as stream:
-        stream.seek(start)
-        return stream.read(count)
-
-
-def version_of(file: Path) -> object:
-    """It changes when the file is replaced."""
-    if isinstance(file, ObjectPath):
-        return file.version()
-    found = file.stat()
-    return found.st_ino, found.st_mtime_ns

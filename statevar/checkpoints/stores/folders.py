@@ -1,4 +1,4 @@
-"""Replacing and removing a file or folder so that a crash leaves the old or the new one whole.
+"""The store of an ordinary file system, which commits by renaming.
 
 A writer of `name` works in `.name.statevar-work` beside it. That folder holds a `lock`, which the
 system releases if the writer dies, the `new-*` contents, and for a moment the `old` ones.
@@ -16,14 +16,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from statevar.checkpoints.stores import drafts
-from statevar.checkpoints.stores.locations import (
-    WORK_SUFFIX,
-    already_exists,
-    explained,
-    surviving,
-    work_folder,
-)
-from statevar.checkpoints.stores.objects import ObjectPath
+from statevar.checkpoints.stores.failures import already_exists, explained
+from statevar.checkpoints.stores.files import is_local
+from statevar.checkpoints.stores.locations import WORK_SUFFIX, surviving, work_folder
+from statevar.checkpoints.stores.store import CheckOurs, Draft, Publish, Site, Store
 from statevar.errors import CheckpointError
 
 try:
@@ -43,15 +39,58 @@ _UNSUPPORTED = {
 }
 
 
-def without_swapping(path: Path) -> ObjectPath | None:
-    """`path` as in an object store, if that is what it is, or its file system is as limited."""
-    if isinstance(path, ObjectPath):
-        return path
-    with explained(f"write {path}"):
-        return None if _can_swap(path) else ObjectPath.of_folder(path)
+class FolderStore(Store):
+    """Writers to one path take turns."""
+
+    @contextlib.contextmanager
+    def draft(
+        self, folder: Path, commit_file: str, overwrite: bool, check_ours: CheckOurs
+    ) -> Iterator[Draft]:
+        with _replacing(folder, overwrite, check_ours) as (new, swap):
+            new.mkdir()
+            yield _FolderDraft(Site(str(new)), commit_file, swap)
+
+    def write_file(
+        self, file: Path, write: Callable[[Path], object], overwrite: bool, check_ours: CheckOurs
+    ) -> None:
+        with _replacing(file, overwrite, check_ours) as (new, swap):
+            write(new)
+            swap()
+
+    def remove(self, checkpoint: Path, check_ours: CheckOurs) -> None:
+        with explained(f"remove {checkpoint}"), _workspace(checkpoint) as work:
+            if checkpoint.exists():
+                check_ours(checkpoint)
+                checkpoint.rename(work / "removed")  # leaving the workspace deletes its files
+                sync(checkpoint.parent)
+
+    def move(self, checkpoint: Path, to: Path) -> None:
+        with explained(f"move {checkpoint} to {to}"):
+            make_folder(to.parent)
+            if checkpoint.is_symlink():  # a relative link would lead nowhere from its new place
+                to.symlink_to(os.path.realpath(checkpoint))
+                checkpoint.unlink()
+            else:
+                checkpoint.rename(to)
+            sync(to.parent)
+            sync(checkpoint.parent)
+
+    def clear_debris(self, run: Path, before: int, check_ours: CheckOurs) -> None:
+        clear_work_folders(run)
 
 
-def _can_swap(path: Path) -> bool:
+class _FolderDraft(Draft):
+    def __init__(self, site: Site, commit_file: str, swap: Callable[[], None]) -> None:
+        super().__init__(site, commit_file)
+        self._swap = swap
+
+    def commit(self, data: bytes, publish: Publish = tuple) -> None:
+        super().commit(data)
+        self._swap()
+
+
+def can_swap(path: Path) -> bool:
+    """Whether the file system of `path` has locks, and can rename a folder."""
     if fcntl is None:
         return False
     make_folder(path.parent)
@@ -66,22 +105,22 @@ def _can_swap(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def replacing(
-    path: Path, *, overwrite: bool, check_ours: Callable[[Path], object]
-) -> Iterator[Path]:
-    """Yield a free path for the block to make a file or folder at, which then becomes `path`.
-
-    Args:
-        path: A local path from `locate`. Its parents are made, and its writers take turns.
-        overwrite: Whether `path` may exist. An empty folder always may.
-        check_ours: Raises `CheckpointError` unless statevar wrote all that is at the given path.
-    """
+def _replacing(
+    path: Path, overwrite: bool, check_ours: CheckOurs
+) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Yield a free path to make a file or folder at, and the function that makes it `path`."""
 
     def check() -> None:
         if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
             if not overwrite:
                 raise already_exists(path)
             check_ours(path)
+
+    def swap() -> None:
+        _sync_tree(new)
+        check()  # the user may have put something there in the meantime
+        _commit(new, path)
+        sync(path.parent)
 
     with explained(f"write {path}"):
         if path == Path.cwd() or os.path.ismount(path):
@@ -90,15 +129,11 @@ def replacing(
                 f"new one. Save to a path inside it, such as {path / 'checkpoint'}."
             )
         make_folder(path.parent)
-        clear_debris(path.parent)
+        clear_work_folders(path.parent)
         with _workspace(path) as work, drafts.new_name() as name:
             check()
             new = work / name
-            yield new
-            _sync_tree(new)
-            check()  # the user may have put something there in the meantime
-            _commit(new, path)
-            sync(path.parent)
+            yield new, swap
 
 
 def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
@@ -122,18 +157,11 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def remove(path: Path, check_ours: Callable[[Path], object]) -> None:
-    """Take `path` away in one step, and only then delete what it held."""
-    with _workspace(path) as work:
-        if path.exists():
-            check_ours(path)
-            path.rename(work / "removed")
-            sync(path.parent)
-
-
-def clear_debris(folder: Path) -> None:
+def clear_work_folders(folder: Path) -> None:
     """Tidy up after writers that died in `folder`. Those still at work are left alone."""
-    for work in () if fcntl is None else folder.glob(f".*{WORK_SUFFIX}"):
+    if fcntl is None or not is_local(folder):
+        return
+    for work in folder.glob(f".*{WORK_SUFFIX}"):
         path = folder / work.name[1:].removesuffix(WORK_SUFFIX)
         with contextlib.suppress(OSError), _workspace(path, wait=False):
             pass
