@@ -320,8 +320,8 @@ class Checkpointer:
                 damage.append(str(error))
                 continue
             self.metadata, self._current = report.metadata, candidate
-            is_changed = options.only or options.cast or options.convert or callable(options.rename)
-            self._is_partial = bool(is_changed or report.unexpected or report.mismatched)
+            left_out = report.unexpected + report.mismatched
+            self._is_partial = options.changes_values() or bool(left_out)
             self._history, self._earlier_run = History(), None
             self._superseded = [later for later in stored if later > candidate]
             if damage:

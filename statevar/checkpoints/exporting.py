@@ -47,7 +47,7 @@ def save_safetensors(
             layers under its own. A tied variable is stored under the first of its paths that
             `rename` changes.
         convert: `convert(path, array)` gets each array, or each such row, under the target's path,
-            and returns the one to store.
+            and returns the one to store. As in `sv.restore`, a tied variable has its first path.
 
     Raises:
         CheckpointError: If it cannot be written. What was stored before is unharmed.
@@ -73,14 +73,14 @@ def _laid_out(
     entries: dict[str, Entry] = {}
     arrays: dict[str, np.ndarray] = {}
     owners: dict[str, str] = {}
-    for original in originals.values():
-        on_host = snapshot.arrays[original.path]
+    for path, original in originals.items():
+        on_host = snapshot.arrays[path]
         if on_host.is_global and on_host.is_split:
             raise CheckpointError(
-                f"'{original.path}' is spread over several processes, and a safetensors file is "
+                f"'{path}' is spread over several processes, and a safetensors file is "
                 "written by one. Use sv.save, and convert that checkpoint in a single process."
             )
-        for path, entry, array in _pieces(original, on_host.joined(), names_of):
+        for entry, array in _pieces(original, on_host.joined(), names_of):
             for name in (entry.path, *entry.aliases):
                 if name in owners:
                     raise CheckpointError(
@@ -116,8 +116,8 @@ def _naming(rename: Any, paths: list[str]) -> Callable[[str], Names]:
 
 def _pieces(
     entry: Entry, array: np.ndarray, names_of: Callable[[str], Names]
-) -> list[tuple[str, Entry, np.ndarray]]:
-    """What to store of one variable: the target's path, the stored entry and its array."""
+) -> list[tuple[Entry, np.ndarray]]:
+    """What to store of one variable: its array, or each row of it, with an entry."""
     names = {path: names_of(path) for path in (entry.path, *entry.aliases)}
     paths = [path for path, name in names.items() if name is not None]
     paths.sort(key=lambda path: names[path] == path)  # those that were renamed come first
@@ -125,7 +125,7 @@ def _pieces(
         return []
     given: list[Any] = [names[path] for path in paths]
     if all(isinstance(name, str) for name in given):
-        return [(paths[0], _named(entry, given), array)]
+        return [(_named(entry, given), array)]
     for name in given:
         is_list = isinstance(name, list | tuple) and all(isinstance(row, str) for row in name)
         if not is_list or entry.shape[:1] != (len(name),):
@@ -135,7 +135,7 @@ def _pieces(
             )
     row = dataclasses.replace(entry, shape=entry.shape[1:])
     rows = enumerate(zip(*given, strict=True))
-    return [(paths[0], _named(row, row_names), array[i, ...]) for i, row_names in rows]
+    return [(_named(row, row_names), array[i, ...]) for i, row_names in rows]
 
 
 def _named(entry: Entry, names: Sequence[str]) -> Entry:
@@ -149,8 +149,9 @@ def _converted(
     given = array.view()
     given.flags.writeable = False  # on a CPU it is the variable's own memory
     result = np.asarray(unwrap(converted(convert, path, given)))
-    if not np.may_share_memory(result, array):  # `convert` may fill the same buffer again
-        result = result.copy()
+    if not result.dtype.isnative or not np.may_share_memory(result, array):
+        # This copies, as `convert` may fill the same buffer again.
+        result = result.astype(result.dtype.newbyteorder("="))
     if (result.shape, result.dtype) != (array.shape, array.dtype):
         entry = dataclasses.replace(
             entry, shape=result.shape, dtype=result.dtype.name, key_shape=()

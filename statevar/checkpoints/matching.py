@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
 from statevar.checkpoints.formats.entries import Entry, Source
-from statevar.checkpoints.rearranged import Rearranged, index_positions
+from statevar.checkpoints.rearranged import RaggedRowsError, Rearranged, index_positions
 from statevar.checkpoints.renaming import Convert, Rename, near, target_paths
 from statevar.core.cell import Cell
 from statevar.core.dtypes import is_key, key_data_shape
@@ -18,6 +18,8 @@ from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter, glob_matches, matches, matching
 from statevar.graph.paths import Graph
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,10 @@ class Options:
     convert: Convert | None = None
     skip_mismatched: bool = False
     restack: bool = False
+
+    def changes_values(self) -> bool:
+        """Whether a save after this restore may lack some stored values, or lay them out anew."""
+        return bool(self.only or self.cast or self.convert or self.restack or callable(self.rename))
 
 
 @dataclasses.dataclass
@@ -75,34 +81,24 @@ class Plan:
 
 def plan(source: Source, graph: Graph, options: Options) -> Plan:
     """No array is read, unless `convert` must see it."""
-    wanted, cells = _wanted(graph, options.only), _Cells(graph)
     names = target_paths(source, options.rename)
-    view = Rearranged(source, options.convert)
-    path_of = {variable._cell: path for path, variable in wanted.items()}
-    found: dict[str, dict[str, Entry]] = collections.defaultdict(dict)
-    used: set[str] = set()
-
-    def lead(entries: list[str], cell: Cell, make: Any) -> None:
-        used.update(entries)
-        if cell in path_of and entries[0] not in found[path_of[cell]]:
-            found[path_of[cell]][entries[0]] = make(path_of[cell])
-
-    for stored, paths in names.items():
-        for cell in filter(None, map(cells.at, paths)):
-            lead([stored], cell, lambda path, stored=stored: view.whole(stored, path))
+    pairing = _Pairing(source, graph, options)
+    pairing.pair_by_path(names)
     if options.restack:
-        left = {stored: paths for stored, paths in names.items() if stored not in used}
-        for cell, rows in _stacks(left, cells).items():
-            lead(rows, cell, lambda path, rows=rows: view.stacked(rows, path))
-        for stored, (path, *_) in left.items():
-            for index, cell in enumerate(cells.rows_of(path, source.entries[stored])):
-                lead([stored], cell, lambda p, s=stored, i=index: view.row(s, i, p))
+        left = {stored: paths for stored, paths in names.items() if stored not in pairing.used}
+        pairing.stack(left)
+        pairing.unstack(left)
 
-    pairs = {p: Match(v, list(found[p].values())) for p, v in wanted.items() if found.get(p)}
-    missing = {path: variable for path, variable in wanted.items() if path not in pairs}
-    result = Plan(view, pairs, missing, {}, [], [])
+    result = Plan(pairing.view, {}, {}, {}, [], pairing.ragged)
+    for path, variable in pairing.wanted.items():
+        if pairing.found[path]:
+            result.matches[path] = Match(variable, list(pairing.found[path].values()))
+        elif path not in pairing.ragged:
+            result.missing[path] = variable
     for stored, paths in names.items():
-        if paths and stored not in used and _selects(options.only, source.entries[stored], paths):
+        if not paths or stored in pairing.used:
+            continue
+        if _selects(options.only, source.entries[stored], paths):
             if stored in source.extras:
                 result.unused_extras.append(stored)
             else:
@@ -110,6 +106,67 @@ def plan(source: Source, graph: Graph, options: Options) -> Plan:
     if options.skip_mismatched:
         _leave_out_wrong_shapes(result)
     return result
+
+
+class _Pairing:
+    """The entries that lead to each wanted variable. `names` are their paths after renaming."""
+
+    def __init__(self, source: Source, graph: Graph, options: Options) -> None:
+        self._source, self._options, self._cells = source, options, _Cells(graph)
+        self.wanted = _wanted(graph, options.only)
+        self._path_of = {variable._cell: path for path, variable in self.wanted.items()}
+        self.view = Rearranged(source, options.convert)
+        #: Keyed by where each comes from, since a tie may lead one array here twice.
+        self.found: dict[str, dict[object, Entry]] = collections.defaultdict(dict)
+        self.used: set[str] = set()
+        #: The variables whose stored layers differ in shape.
+        self.ragged: list[str] = []
+
+    def pair_by_path(self, names: dict[str, list[str]]) -> None:
+        for stored, paths in names.items():
+            for cell in filter(None, map(self._cells.at, paths)):
+                self.used.add(stored)
+                path = self._path_of.get(cell)
+                if path is not None and stored not in self.found[path]:
+                    self.found[path][stored] = self.view.whole(stored, path)
+
+    def stack(self, names: dict[str, list[str]]) -> None:
+        """Fill a target's `layers.w` from the entries `layers.0.w` and so on."""
+        for cell, readings in _stored_layers(names, self._cells).items():
+            path = self._path_of.get(cell)
+            if path is None:
+                self.used.update(*readings.values())
+                continue
+            rows = _only_reading(path, self.wanted[path].shape, readings)
+            self.used.update(rows)
+            try:
+                self.found[path][tuple(rows)] = self.view.stacked(rows, path)
+            except RaggedRowsError:
+                if not self._options.skip_mismatched:
+                    raise
+                self.ragged.append(path)
+
+    def unstack(self, names: dict[str, list[str]]) -> None:
+        """Fill a target's `layers.0.w` and so on from the entry `layers.w`."""
+        for stored, paths in names.items():
+            readings = self._cells.layers_at(paths[0]) if paths else {}
+            if not readings:
+                continue
+            shape = self._source.entries[stored].shape
+            if not any(cell in self._path_of for cells in readings.values() for cell in cells):
+                self.used.add(stored)
+                continue
+            cells = _only_reading(stored, shape, readings)
+            if shape[:1] == (len(cells),):
+                self.used.add(stored)
+                for index, path in enumerate(map(self._path_of.get, cells)):
+                    if path is not None:
+                        self.found[path][stored, index] = self.view.row(stored, index, path)
+            elif self._options.strict:
+                raise CheckpointError(
+                    f"restack=True cannot cut '{stored}', of the shape {shape}, into the target's "
+                    f"{len(cells)} layers: it must have a row for each. No variable was changed."
+                )
 
 
 def _wanted(graph: Graph, only: Filter | None) -> dict[str, Variable]:
@@ -142,37 +199,48 @@ class _Cells:
         variable = self._graph.find(path)
         return None if variable is None or variable._cell.form else variable._cell
 
-    def rows_of(self, path: str, stacked: Entry) -> list[Cell]:
-        """For `layers.w`, the arrays `layers.0.w` and so on, if there is one for each row."""
-        parts = path.split(".")
+    def layers_at(self, path: str) -> dict[str, list[Cell]]:
+        """For `layers.w`, the arrays `layers.0.w` and so on, under the pattern `layers.*.w`."""
+        parts, readings = path.split("."), {}
         for position in range(len(parts) + 1):
             rows: list[Cell] = []
-            while cell := self.at(".".join([*parts[:position], str(len(rows)), *parts[position:]])):
+            while cell := self.at(_with_part(parts, position, str(len(rows)))):
                 rows.append(cell)
-            if rows and stacked.shape[:1] == (len(rows),):
-                return rows
-        return []
+            if rows:
+                readings[_with_part(parts, position, "*")] = rows
+        return readings
 
 
-def _stacks(names: dict[str, list[str]], cells: _Cells) -> dict[Cell, list[str]]:
+def _with_part(parts: list[str], position: int, part: str) -> str:
+    return ".".join([*parts[:position], part, *parts[position:]])
+
+
+def _stored_layers(names: dict[str, list[str]], cells: _Cells) -> dict[Cell, dict[str, list[str]]]:
     """For a target's `layers.w`, the entries `layers.0.w` and so on, if none is left out."""
     groups: dict[tuple[str, int], dict[int, str]] = collections.defaultdict(dict)
     for stored, paths in names.items():
         for path in paths:
             for position, index, rest in index_positions(path):
                 groups[rest, position][index] = stored
-    stacks: dict[Cell, list[str]] = {}
-    for (path, _), rows in groups.items():
+    readings: dict[Cell, dict[str, list[str]]] = collections.defaultdict(dict)
+    for (path, position), rows in groups.items():
         cell = cells.at(path)
-        if cell is None or sorted(rows) != list(range(len(rows))):
-            continue
-        if cell in stacks and stacks[cell] != [rows[i] for i in range(len(rows))]:
-            raise CheckpointError(
-                f"restack=True could fill '{path}' with the rows from '{stacks[cell][0]}' on, or "
-                f"with those from '{rows[0]}' on. Give a rename function that leaves one way."
-            )
-        stacks[cell] = [rows[i] for i in range(len(rows))]
-    return stacks
+        if cell is not None and sorted(rows) == list(range(len(rows))):
+            pattern = _with_part(path.split("."), position, "*")
+            readings[cell][pattern] = [rows[i] for i in range(len(rows))]
+    return readings
+
+
+def _only_reading(path: str, shape: tuple[int, ...], readings: dict[str, list[T]]) -> list[T]:
+    """The layers of the stack at `path`. In `grid.0.0`, either number could count them."""
+    fitting = {tuple(rows): name for name, rows in readings.items() if shape[:1] == (len(rows),)}
+    if len(fitting) > 1:
+        patterns = " or ".join(f"'{pattern}'" for pattern in fitting.values())
+        raise CheckpointError(
+            f"restack=True cannot tell whether the rows of '{path}' are {patterns}. Give a rename "
+            "function that leaves one way. No variable was changed."
+        )
+    return list(next(iter(fitting or readings.values())))
 
 
 def _leave_out_wrong_shapes(found: Plan) -> None:

@@ -18,6 +18,10 @@ from statevar.errors import CheckpointError
 _Read: TypeAlias = Callable[[Sequence[Region]], list[np.ndarray]]
 
 
+class RaggedRowsError(CheckpointError):
+    """The layers that are to fill one stack differ in shape."""
+
+
 def index_positions(path: str) -> Iterator[tuple[int, int, str]]:
     """For each part of a path that is a number: its position, the number, and the other parts."""
     parts = path.split(".")
@@ -64,7 +68,8 @@ class Rearranged(Source):
         first = rows[0]
         for row in rows:
             if (row.shape, row.dtype, row.meaning) != (first.shape, first.dtype, first.meaning):
-                raise CheckpointError(
+                error = CheckpointError if row.shape == first.shape else RaggedRowsError
+                raise error(
                     f"restack=True cannot fill '{path}': {_type_of(first)}, but {_type_of(row)}. "
                     "Make them alike with convert=. No variable was changed."
                 )

@@ -8,6 +8,7 @@ import pytest
 
 import statevar as sv
 from statevar.checkpoints.formats.sources import open_source
+from statevar.checkpoints.stores.failures import is_failed_request
 from tests.storage.checkpoint_helpers import bits, damage, edit_manifest, files_of, filled, flip
 
 
@@ -122,3 +123,10 @@ def test_an_overwrite_during_a_read_is_not_called_damage(tmp_path):
     sv.save(tmp_path / "c", filled(2), overwrite=True)
     with pytest.raises(sv.CheckpointError, match="replaced or removed while"):
         source.read("small")
+
+
+@pytest.mark.parametrize("code", ["", "INVALID_ARGUMENT: "])
+@pytest.mark.parametrize(("status", "is_refusal"), [(400, True), (503, True), (404, False)])
+def test_a_refused_request_is_no_damage(code, status, is_refusal):
+    message = f"{code}Error opening \"zarr\" driver: No. [http_response_code='{status}']"
+    assert is_failed_request(ValueError(message)) == is_refusal

@@ -74,8 +74,8 @@ def test_scalars_keys_and_other_indices_in_the_path(tmp_path):
         (LAYERS, stacked((11, 8, 2)), r"stored \(12, 8, 2\), target \(11, 8, 2\)"),
         ({k: v for k, v in LAYERS.items() if ".5." not in k}, stacked((11, 8, 2)), "Missing"),
         (LAYERS | {"layers.3.w": STACK[3, :1]}, stacked(), r"'layers.3.w' is float32\[1, 2\]"),
-        ({"layers.w": STACK}, unrolled(11), "Missing"),
-        ({"layers.w": STACK}, unrolled(13), "Missing"),
+        ({"layers.w": STACK}, unrolled(11), r"\(12, 8, 2\), into the target's 11 layers"),
+        ({"layers.w": STACK}, unrolled(13), "13 layers"),
     ],
 )
 def test_another_number_of_layers_is_refused(stored, target, message):
@@ -106,6 +106,64 @@ def test_the_hint_works(stored, target, given):
     keywords = ast.parse(f"f({hint})").body[0].value.keywords
     sv.restore(stored, target, **given | {k.arg: ast.literal_eval(k.value) for k in keywords})
     assert all(variable.any() for variable in sv.variables(target).values())
+
+
+def test_rows_that_differ_cannot_fill_a_tie():
+    tied = {"layers": [{"w": sv.TrainVar(2)}] * 3}
+    with pytest.raises(sv.CheckpointError, match=r"'layers.w\[0\]' and 'layers.w\[1\]' differ"):
+        sv.restore({"layers.w": STACK[:3, 0]}, tied, restack=True)
+    sv.restore({"layers.w": np.ones((3, 2), np.float32)}, tied, restack=True)
+    assert tied["layers"][2]["w"].tolist() == [1, 1]
+
+
+def test_two_numbers_in_a_path_are_told_apart_by_the_shape():
+    def grid(rows, columns):
+        return {"l": [[sv.TrainVar(0.0) for _ in range(columns)] for _ in range(rows)]}
+
+    def stacks(count, rows):
+        return {"l": [sv.TrainVar(rows) for _ in range(count)]}
+
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    sv.restore({"l.0": values[0], "l.1": values[1]}, layers := grid(2, 3), restack=True)
+    assert_array_equal(layers["l"], values)
+    sv.restore(sv.variables(layers).dict_data(), target := stacks(2, 3), restack=True)
+    assert_array_equal(target["l"], values)
+    for stored, target in [(stacks(2, 2), grid(2, 2)), (grid(2, 2), stacks(2, 2))]:
+        with pytest.raises(sv.CheckpointError, match=r"'l\.\*\.0' or 'l\.0\.\*'"):
+            sv.restore(sv.variables(stored).dict_data(), target, restack=True)
+
+
+def test_layers_of_several_shapes_can_be_skipped():
+    stored = LAYERS | {"layers.3.w": STACK[3, :1], "gain": 2.0}
+    target = stacked() | {"gain": sv.TrainVar(0.0)}
+    report = sv.restore(stored, target, restack=True, skip_mismatched=True)
+    assert (report.restored, report.mismatched, target["gain"]) == (["gain"], ["layers.w"], 2)
+
+
+def test_a_step_is_not_replaced_by_its_restacked_form(tmp_path):
+    with sv.Checkpointer(tmp_path, unrolled()) as run:
+        run.save(1)
+    run = sv.Checkpointer(tmp_path, stacked())
+    run.restore(restack=True)
+    with pytest.raises(sv.CheckpointError, match="Cannot replace step 1"):
+        run.save(1)
+
+
+def test_convert_gets_the_same_path_of_a_tie_both_ways(tmp_path):
+    def convert(path, array):
+        return array.T if path == "embed" else array
+
+    model = dict.fromkeys(["embed", "head"], sv.TrainVar(STACK[0, :2]))
+    file = tmp_path / "m.safetensors"
+    sv.save_safetensors(file, model, rename={"head": "lm_head"}, convert=convert)
+    sv.restore(file, model, rename={"lm_head": "head"}, convert=convert)
+    assert_array_equal(model["head"], STACK[0, :2])
+
+
+def test_convert_may_give_either_byte_order(tmp_path):
+    file = tmp_path / "m.safetensors"
+    sv.save_safetensors(file, {"w": sv.TrainVar(STACK)}, convert=lambda _, a: a.astype(">f4"))
+    assert_array_equal(sv.load_arrays(file)["w"], STACK)
 
 
 def test_no_hint_leads_to_a_wrong_shape():

@@ -30,10 +30,10 @@ def is_failed_request(error: BaseException) -> bool:
         return not is_absent
     if isinstance(error, RuntimeError) and not isinstance(error, RecursionError):
         return True  # such as a thread that could not be started
+    if _NOTE_OF_REFUSAL.search(str(error)):
+        return True
     code = re.match("[A-Z_]{7,}(?=: )", str(error))
-    if code is None:  # a parser's complaint
-        return False
-    return code[0] not in _CODES_OF_DAMAGE or _NOTE_OF_REFUSAL.search(str(error)) is not None
+    return code is not None and code[0] not in _CODES_OF_DAMAGE  # a parser's complaint has no code
 
 
 def brief(error: BaseException) -> str:
