@@ -21,7 +21,7 @@ from unittest import mock
 
 ROOT = Path(__file__).parents[1]
 TESTS = [
-    *("tests/core", "tests/transforms/test_speed_is_invisible.py", "tests/transforms/test_jit.py"),
+    *("tests/state", "tests/transforms/test_speed_is_invisible.py", "tests/transforms/test_jit.py"),
     *("tests/storage/test_device_memory.py", "tests/storage/test_checkpoint.py"),
     "tests/interop/test_optimizer.py",
 ]

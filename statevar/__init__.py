@@ -3,13 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from statevar.core.cell import BATCH_AXIS
-from statevar.core.constraints import interval, positive
-from statevar.core.containers import VarDict, VarList, var_dict, var_list
-from statevar.core.random import RandomState
-from statevar.core.stack import VariableStack
-from statevar.core.variable import Parameter, TrainVar, Variable
-from statevar.core.view import VariableView
+from statevar._compat import unpickle
+from statevar.cells.cell import BATCH_AXIS
 from statevar.errors import (
     CheckpointError,
     DTypeError,
@@ -22,14 +17,20 @@ from statevar.errors import (
     TraceError,
 )
 from statevar.graph.filters import Not, variables
-from statevar.graph.module import Module
 from statevar.models.capturing import capture
 from statevar.models.mapping import map_values
 from statevar.models.priors import log_prior
 from statevar.models.selecting import freeze, modules, unfreeze
 from statevar.models.stacking import stack_modules
 from statevar.models.swapping import temporarily
-from statevar.pickles import unpickle
+from statevar.runtime.settings import configure
+from statevar.state.constraints import interval, positive
+from statevar.state.containers import VarDict, VarList, var_dict, var_list
+from statevar.state.module import Module
+from statevar.state.random import RandomState
+from statevar.state.stack import VariableStack
+from statevar.state.variable import Parameter, TrainVar, Variable
+from statevar.state.view import VariableView
 from statevar.transforms.as_function import as_function
 from statevar.transforms.autodiff import (
     grad,
@@ -48,7 +49,6 @@ from statevar.transforms.jit import jit
 from statevar.transforms.loops import for_loop, fori_loop, scan, while_loop
 from statevar.transforms.placement import shard
 from statevar.transforms.pure import pure
-from statevar.transforms.settings import configure
 from statevar.transforms.sharding import shard_map
 from statevar.transforms.staging import checkify, eval_shape, make_jaxpr, remat
 
@@ -58,10 +58,10 @@ if TYPE_CHECKING:
     from statevar.checkpoints.save_restore import load_arrays, restore, save
     from statevar.interop.linen import from_linen
     from statevar.interop.nnx import from_nnx, to_nnx
-    from statevar.interop.optimizer import Optimizer
     from statevar.interop.orbax_item import OrbaxItem
     from statevar.model_files.codecs import Codec, register_codec
     from statevar.model_files.save_load import describe, load_model, save_model
+    from statevar.optim.optimizer import Optimizer
     from statevar.reports.plot import plot_network
     from statevar.reports.statistics import stats
     from statevar.reports.summary import print_summary, summary
@@ -72,7 +72,7 @@ __version__ = "0.1.0"
 _LAZY = {
     "Checkpointer": "checkpoints.checkpointer",
     "Codec": "model_files.codecs",
-    "Optimizer": "interop.optimizer",
+    "Optimizer": "optim.optimizer",
     "OrbaxItem": "interop.orbax_item",
     "describe": "model_files.save_load",
     "from_linen": "interop.linen",

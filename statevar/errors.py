@@ -1,9 +1,8 @@
 """The exceptions and warnings that statevar raises."""
 
-from statevar.pickles import pickled_as, public
+from statevar._compat import pickled_as
 
 
-@public
 class StateError(Exception):
     """The base of statevar's errors.
 
@@ -11,11 +10,10 @@ class StateError(Exception):
         >>> abstract = sv.Variable(jax.ShapeDtypeStruct((2,), jnp.float32))
         >>> abstract.value
         Traceback (most recent call last):
-        statevar.StateError: Cannot read the Variable (made at ...): it is abstract, ...
+        statevar.errors.StateError: Cannot read the Variable (made at ...): it is abstract, ...
     """
 
 
-@public
 class MathError(StateError, ValueError):
     """A value does not fit its variable.
 
@@ -28,14 +26,13 @@ class MathError(StateError, ValueError):
     """
 
 
-@public
 class ShapeError(MathError):
     """A value, an axis or an index does not fit a variable's shape.
 
     Examples:
         >>> sv.Variable((2,)).value = jnp.zeros(3)
         Traceback (most recent call last):
-        statevar.ShapeError: Cannot assign to ...: expected shape (2,), but got (3,). ...
+        statevar.errors.ShapeError: Cannot assign to ...: expected shape (2,), but got (3,). ...
     """
 
 
@@ -44,14 +41,13 @@ class OutOfRangeError(ShapeError, IndexError):
     """A concrete index lies outside a variable."""
 
 
-@public
 class DTypeError(MathError):
     """A value does not fit a variable's dtype.
 
     Examples:
         >>> sv.Variable((), jnp.int32).value = 1.5
         Traceback (most recent call last):
-        statevar.DTypeError: Cannot assign to ...: expected dtype int32, but got float32. ...
+        statevar.errors.DTypeError: Cannot assign to ...: expected dtype int32, but got float32. ...
     """
 
 
@@ -60,7 +56,6 @@ class MismatchError(MathError):
     """Values do not pair up with the variables that they are meant for."""
 
 
-@public
 class TraceError(StateError):
     """State was used in a way that a transform cannot reproduce.
 
@@ -68,22 +63,20 @@ class TraceError(StateError):
         >>> total = sv.Variable(0.0)
         >>> jax.jit(total.update)(1.0)
         Traceback (most recent call last):
-        statevar.TraceError: Writing ... inside a plain JAX transform would leak a tracer ...
+        statevar.errors.TraceError: Writing ... inside a plain JAX transform would leak a tracer ...
     """
 
 
-@public
 class CheckpointError(StateError):
     """A checkpoint or model file cannot be written, read or applied.
 
     Examples:
         >>> sv.restore("nowhere", sv.Variable(0.0))
         Traceback (most recent call last):
-        statevar.CheckpointError: There is no checkpoint at ...: the path does not exist.
+        statevar.errors.CheckpointError: There is no checkpoint at ...: the path does not exist.
     """
 
 
-@public
 class StateWarning(UserWarning):
     """The base of statevar's warnings. Each says that a program may not do what it seems to.
 
@@ -92,11 +85,10 @@ class StateWarning(UserWarning):
         >>> with warnings.catch_warnings(action="error", category=sv.StateWarning):
         ...     sv.Variable([1, 2])
         Traceback (most recent call last):
-        statevar.StateWarning: Variable([1, 2]) makes zeros of shape (1, 2). ...
+        statevar.errors.StateWarning: Variable([1, 2]) makes zeros of shape (1, 2). ...
     """
 
 
-@public
 class RetraceWarning(StateWarning):
     """A function keeps being traced again, because Python state that it reads keeps changing.
 
@@ -107,11 +99,10 @@ class RetraceWarning(StateWarning):
         ...     for gain in range(20):
         ...         y = scaled(1.0)
         Traceback (most recent call last):
-        statevar.RetraceWarning: ... because the global gain changed from 11 to 12. ...
+        statevar.errors.RetraceWarning: ... because the global gain changed from 11 to 12. ...
     """
 
 
-@public
 class StaleReadWarning(StateWarning):
     """Plain JAX is about to freeze a variable's value into compiled code.
 

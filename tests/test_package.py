@@ -3,6 +3,7 @@ import inspect
 import re
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import jax
@@ -66,6 +67,24 @@ def test_the_example_in_the_docstring(name, tmp_path, monkeypatch):
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     result = doctest.DocTestRunner(optionflags=flags).run(example)
     assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("name", [name for name in sv.__all__ if name != "BATCH_AXIS"])
+def test_tools_find_the_source_and_the_types(name):
+    item = getattr(sv, name)
+    assert re.search(rf"(def|class) {item.__name__}\b", inspect.getsource(item))
+    members = vars(item).values() if isinstance(item, type) else ()
+    for each in (item, *filter(inspect.isfunction, members)):
+        typing.get_type_hints(each)
+
+
+def test_only_display_hooks_and_tables_import_by_name():
+    """import-linter cannot see such an import."""
+    package, found = Path(sv.__file__).parent, set()
+    for path in package.rglob("*.py"):
+        if re.search(r"""(import_module|resolve_name)\(f?["']statevar""", path.read_text("utf-8")):
+            found.add(path.relative_to(package).as_posix())
+    assert found == {"__init__.py", "_compat.py", "state/module.py", "state/variable.py"}
 
 
 def test_compilations_are_heard(compilations):

@@ -49,7 +49,7 @@ def _about_traces() -> list[Finding]:
             trace = traces.current_trace()
             is_linked = any(level is outer for level in traces.enclosing_traces(trace))
             findings.append((f"the trace of {name} has a `parent_trace`", is_linked))
-            is_known = traces.freezes_constants(trace) == is_cached
+            is_known = traces.may_be_cached(trace) == is_cached
             findings.append((f"the trace of {name} is of a class that it knows", is_known))
             if name == "vmap":
                 findings.append(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax.core
 from jax.extend import core
@@ -44,3 +44,9 @@ def key_implementations() -> list[str]:
 def at_least_zero(length: int) -> int:
     """`max(length, 0)`, for a symbolic length too."""
     return jax.core.max_dim(length, 0)
+
+
+def placement(arrays: Sequence[Any]) -> object:
+    """Equal for arguments that lie on devices alike, so that JAX has one executable for both."""
+    # The public `committed` is written in Python, and takes five times as long.
+    return [x.sharding if getattr(x, "_committed", False) else None for x in arrays]

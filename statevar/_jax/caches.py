@@ -12,14 +12,10 @@ each of its primitives would be compiled again.
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
-import types
 from collections.abc import Callable, Iterator
 
 import jax
-
-from statevar._jax.traces import JAX_DIR
 
 _context = jax.make_user_context(default_value=None)
 
@@ -128,16 +124,3 @@ def reset_dispatch(jitted: jax.stages.Wrapped) -> None:
     several times as long. The public `clear_cache` would drop what has been compiled too.
     """
     jitted._clear_cache()  # type: ignore[attr-defined]
-
-
-def before_compiling(listener: Callable[[types.CodeType], None]) -> None:
-    """Have JAX call `listener` before each compilation, with the code that called JAX."""
-
-    def on_event(event: str, *args: object, **kwargs: object) -> None:
-        if event.endswith("backend_compile_duration"):
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_code.co_filename.startswith(JAX_DIR):
-                frame = frame.f_back
-            listener(frame.f_code)
-
-    jax.monitoring.register_scalar_listener(on_event)

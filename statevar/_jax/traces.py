@@ -48,14 +48,14 @@ def enclosing_traces(trace: Trace) -> Iterator[Trace]:
         trace = getattr(trace, "parent_trace", None)
 
 
-def freezes_constants(trace: Trace) -> bool:
+def may_be_cached(trace: Trace) -> bool:
     """Whether JAX may keep what a function closed over under `trace`, and use it again."""
     return trace is not EAGER and type(trace).__name__ not in _UNCACHED_TRACES
 
 
 def is_staging(trace: Trace = None) -> bool:
     """Whether operations are being recorded rather than run, by default under the current trace."""
-    return any(map(freezes_constants, enclosing_traces(trace or current_trace())))
+    return any(map(may_be_cached, enclosing_traces(trace or current_trace())))
 
 
 @contextlib.contextmanager

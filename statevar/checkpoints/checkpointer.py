@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import jax
 
+from statevar._util.user_code import warn
 from statevar.checkpoints import routes
 from statevar.checkpoints.background import Job
 from statevar.checkpoints.formats import manifest, orbax_steps
@@ -38,14 +39,11 @@ from statevar.checkpoints.stores.locations import (
 )
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
-from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter
 from statevar.graph.paths import Graph, Target
-from statevar.pickles import public
 
 
-@public
 class Checkpointer:
     """Saves a target in the background at steps of a run, and brings back the latest.
 

@@ -14,16 +14,14 @@ from statevar.checkpoints.renaming import Convert, by_prefix, converted, prefixe
 from statevar.checkpoints.snapshot import Snapshot, between_steps
 from statevar.checkpoints.stores import store_for
 from statevar.checkpoints.stores.locations import PathLike, locate
-from statevar.core.arraylike import unwrap
 from statevar.errors import CheckpointError
 from statevar.graph.paths import Target
-from statevar.pickles import public
+from statevar.state.arraylike import unwrap
 
 #: One name, a name for each row, or None to leave the variable out.
-Names: TypeAlias = "str | Sequence[str] | None"
+Names: TypeAlias = str | Sequence[str] | None
 
 
-@public
 def save_safetensors(
     path: PathLike,
     target: Target,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from statevar._util.dtypes import is_key, plain_numbers
 from statevar.checkpoints.regions import (
     Region,
     aligned_array,
@@ -19,7 +20,6 @@ from statevar.checkpoints.regions import (
     overlap,
     shape_of,
 )
-from statevar.core.dtypes import is_key, plain_numbers
 
 T = TypeVar("T")
 

@@ -10,20 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from statevar._util.signals import Uninterrupted
+from statevar.cells import access
+from statevar.cells.cell import Cell, buffer_lock
+from statevar.cells.convert import Placeholder
+from statevar.cells.frames import current_frame, peek
 from statevar.checkpoints.background import in_threads
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.host_arrays import HostArray, Part, as_dtype, batches
 from statevar.checkpoints.matching import Match, as_keys, is_constrained_value
 from statevar.checkpoints.progress import bytes_bar
 from statevar.checkpoints.regions import bounded, corners, full_region, raw_bytes
-from statevar.core import access
-from statevar.core.cell import buffer_lock
-from statevar.core.convert import Placeholder
-from statevar.core.frames import current_frame, peek
-from statevar.core.signals import Uninterrupted
-from statevar.core.stored import is_abstract, presents_another_value, stored_form, whole_of
-from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
+from statevar.state.stored import (
+    is_computed_from,
+    is_empty,
+    stored_form,
+    variable_of,
+)
 
 _READERS = 4
 # Small arrays are read and placed in batches, since a thread or a transfer for each costs more.
@@ -35,10 +39,10 @@ class Load:
     """One variable's way from the file to its devices."""
 
     def __init__(self, path: str, match: Match) -> None:
-        self.path, self.variable, self.dtype = path, match.variable, match.variable.dtype
+        self.path, self.cell, self.dtype = path, match.cell, match.wanted.dtype
         self.array: HostArray | None = None
         self.entries = [as_keys(entry, self.dtype) for entry in match.entries]
-        self.entry, self.sharding = self.entries[0], _placement(match.variable)
+        self.entry, self.sharding = self.entries[0], _placement(match.cell)
         shape = self.entry.data_shape
         self.regions = [full_region(shape)]
         if self.sharding is not None:
@@ -75,10 +79,11 @@ class Load:
 
     def to_store(self, value: jax.Array) -> jax.Array:
         """Safetensors files, and checkpoints with no `is_raw`, have what `.value` gave."""
-        is_presented = self.entry.kind == type(self.variable).__name__ and not self.entry.is_raw
-        is_presented = is_presented and presents_another_value(self.variable)
-        if is_presented or is_constrained_value(self.entry, self.variable):
-            return stored_form(whole_of(self.variable), value)
+        variable = variable_of(self.cell)
+        is_presented = self.entry.kind == type(variable).__name__ and not self.entry.is_raw
+        is_presented = is_presented and is_computed_from(self.cell)
+        if is_presented or is_constrained_value(self.entry, self.cell):
+            return stored_form(variable, value)
         return value
 
 
@@ -109,22 +114,22 @@ def assign_all(loads: list[Load]) -> None:
         except Exception:
             for one, old in undoing:
                 value = old if isinstance(old, Placeholder) else old.placed(one.sharding, one.dtype)
-                access.write_all([one.variable._cell], [value], check=False)
+                access.write_all([one.cell], [value], check=False)
             raise
 
 
 def _swap(batch: list[Load], undoing: list[tuple[Load, HostArray | Placeholder]]) -> None:
-    olds = [_old_value(one.variable) for one in batch]
+    olds = [_old_value(one.cell) for one in batch]
     # Waiting lets a failure show now, and the old arrays go before the next new ones come.
     values = jax.block_until_ready(list(_placed(batch)))
-    access.write_all([one.variable._cell for one in batch], values)
+    access.write_all([one.cell for one in batch], values)
     undoing += zip(batch, olds, strict=True)
 
 
-def _old_value(variable: Variable) -> HostArray | Placeholder:
-    if is_abstract(variable):
-        return peek(variable._cell, current_frame()).value
-    value = access.look(variable._cell)
+def _old_value(cell: Cell) -> HostArray | Placeholder:
+    if is_empty(cell):
+        return peek(cell, current_frame()).value
+    value = access.look(cell)
     try:
         return HostArray.of(value, copy=True)
     except RuntimeError:  # it was deleted, or is the result of a step that failed
@@ -149,20 +154,20 @@ def _placed(batch: list[Load]) -> Iterator[jax.Array]:
             yield one.to_store(array.placed(one.sharding, one.dtype))
 
 
-def _placement(variable: Variable) -> Any:
+def _placement(cell: Cell) -> Any:
     """The variable's sharding, or None if JAX is free to move it, as it must then remain."""
-    sharding = variable._layout.sharding
+    sharding = access.typed(cell).layout.sharding
     if sharding is not None:
         return sharding
-    if is_abstract(variable):
+    if is_empty(cell):
         # `nnx.eval_shape` names the mesh of `jax.set_mesh` without its devices.
-        planned = peek(variable._cell, current_frame()).value.sharding
+        planned = peek(cell, current_frame()).value.sharding
         if not isinstance(planned, jax.NamedSharding):
             return planned
         mesh = jax.sharding.get_mesh()
         fits = not mesh.empty and planned.mesh == mesh.abstract_mesh
         return jax.NamedSharding(mesh, planned.spec) if fits else None
-    value = access.read(variable._cell)
+    value = access.read(cell)
     return value.sharding if value.committed else None
 
 

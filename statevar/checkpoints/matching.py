@@ -8,16 +8,17 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
+from statevar import _jax
+from statevar._util.dtypes import is_key, key_data_shape
+from statevar.cells import access
+from statevar.cells.cell import Cell
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.rearranged import RaggedRowsError, Rearranged, index_positions
 from statevar.checkpoints.renaming import Convert, Rename, near, target_paths
-from statevar.core.cell import Cell
-from statevar.core.dtypes import is_key, key_data_shape
-from statevar.core.stored import array_variables, meaning_of, path_of_part, whole_of
-from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter, glob_matches, matches, matching
 from statevar.graph.paths import Graph
+from statevar.state.stored import cells_by_path, meaning_of, variable_of
 
 T = TypeVar("T")
 
@@ -41,22 +42,26 @@ class Options:
 
 @dataclasses.dataclass
 class Match:
-    """A variable and the entries that lead to it: several if it is tied and they are not."""
+    """A cell and the entries that lead to it: several if it is tied and they are not."""
 
-    variable: Variable
+    cell: Cell
     entries: list[Entry]
 
+    @property
+    def wanted(self) -> _jax.Aval:
+        return access.type_of(self.cell)
+
     def wrong_shapes(self) -> list[Entry]:
-        return [e for e in self._entries() if not _shape_fits(e.shape, self.variable)]
+        return [e for e in self._entries() if not _shape_fits(e.shape, self.cell)]
 
     def wrong_dtypes(self, cast: bool) -> list[Entry]:
-        return [e for e in self._entries() if not _dtype_fits(e, self.variable.dtype, cast)]
+        return [e for e in self._entries() if not _dtype_fits(e, self.wanted.dtype, cast)]
 
     def wrong_meanings(self) -> list[Entry]:
-        return [e for e in self._entries() if not _meaning_fits(e, self.variable)]
+        return [e for e in self._entries() if not _meaning_fits(e, self.cell)]
 
     def _entries(self) -> list[Entry]:
-        return [as_keys(entry, self.variable.dtype) for entry in self.entries]
+        return [as_keys(entry, self.wanted.dtype) for entry in self.entries]
 
 
 @dataclasses.dataclass
@@ -73,7 +78,7 @@ class Plan:
 
     source: Source
     matches: dict[str, Match]
-    missing: dict[str, Variable]
+    missing: dict[str, Cell]
     unexpected: dict[str, str]
     unused_extras: list[str]
     mismatched: list[str]
@@ -90,11 +95,11 @@ def plan(source: Source, graph: Graph, options: Options) -> Plan:
         pairing.unstack(left)
 
     result = Plan(pairing.view, {}, {}, {}, [], pairing.ragged)
-    for path, variable in pairing.wanted.items():
+    for path, cell in pairing.wanted.items():
         if pairing.found[path]:
-            result.matches[path] = Match(variable, list(pairing.found[path].values()))
+            result.matches[path] = Match(cell, list(pairing.found[path].values()))
         elif path not in pairing.ragged:
-            result.missing[path] = variable
+            result.missing[path] = cell
     for stored, paths in names.items():
         if not paths or stored in pairing.used:
             continue
@@ -114,7 +119,7 @@ class _Pairing:
     def __init__(self, source: Source, graph: Graph, options: Options) -> None:
         self._source, self._options, self._cells = source, options, _Cells(graph)
         self.wanted = _wanted(graph, options.only)
-        self._path_of = {variable._cell: path for path, variable in self.wanted.items()}
+        self._path_of = {cell: path for path, cell in self.wanted.items()}
         self.view = Rearranged(source, options.convert)
         #: Keyed by where each comes from, since a tie may lead one array here twice.
         self.found: dict[str, dict[object, Entry]] = collections.defaultdict(dict)
@@ -137,7 +142,7 @@ class _Pairing:
             if path is None:
                 self.used.update(*readings.values())
                 continue
-            rows = _only_reading(path, self.wanted[path].shape, readings)
+            rows = _only_reading(path, access.type_of(cell).shape, readings)
             self.used.update(rows)
             try:
                 self.found[path][tuple(rows)] = self.view.stacked(rows, path)
@@ -169,9 +174,9 @@ class _Pairing:
                 )
 
 
-def _wanted(graph: Graph, only: Filter | None) -> dict[str, Variable]:
+def _wanted(graph: Graph, only: Filter | None) -> dict[str, Cell]:
     if only is None:
-        return array_variables(graph.variables)
+        return cells_by_path(graph.variables)
     wanted = matching(graph, [only])
     if not wanted:
         hint = near(only, graph.variables) if isinstance(only, str) else ""
@@ -179,7 +184,7 @@ def _wanted(graph: Graph, only: Filter | None) -> dict[str, Variable]:
             f"only={only!r} selects no variable of the target{hint}. A glob must match the whole "
             "path, as 'encoder.*' does."
         )
-    return array_variables(wanted)
+    return cells_by_path(wanted)
 
 
 class _Cells:
@@ -187,17 +192,18 @@ class _Cells:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._parts: dict[str, Cell] = {}
+        #: The arrays of structured variables, whose paths the graph does not know.
+        self._labelled: dict[str, Cell] = {}
         for variable in graph.variables.values():
-            if variable._cell.form:
+            if variable._form.structure is not None:
                 for path in graph.paths_of(variable):
-                    self._parts |= {path_of_part(path, p): p for p in variable._cell.parts}
+                    self._labelled |= {cell.path_below(path): cell for cell in variable._cells}
 
     def at(self, path: str) -> Cell | None:
-        if path in self._parts:
-            return self._parts[path]
+        if path in self._labelled:
+            return self._labelled[path]
         variable = self._graph.find(path)
-        return None if variable is None or variable._cell.form else variable._cell
+        return None if variable is None or variable._cells[0].label else variable._cells[0]
 
     def layers_at(self, path: str) -> dict[str, list[Cell]]:
         """For `layers.w`, the arrays `layers.0.w` and so on, under the pattern `layers.*.w`."""
@@ -245,9 +251,9 @@ def _only_reading(path: str, shape: tuple[int, ...], readings: dict[str, list[T]
 
 def _leave_out_wrong_shapes(found: Plan) -> None:
     """All arrays of a structured variable stay as they are if one does."""
-    wholes = {id(whole_of(m.variable)) for m in found.matches.values() if m.wrong_shapes()}
+    left_out = {match.cell.state for match in found.matches.values() if match.wrong_shapes()}
     for path, match in list(found.matches.items()):
-        if id(whole_of(match.variable)) in wholes:
+        if match.cell.state in left_out:
             found.mismatched.append(path)
             del found.matches[path]
 
@@ -274,23 +280,24 @@ def as_keys(entry: Entry, dtype: Any) -> Entry:
     return dataclasses.replace(entry, shape=shape, key_shape=key_shape, dtype=str(dtype))
 
 
-def is_constrained_value(entry: Entry, variable: Variable) -> bool:
+def is_constrained_value(entry: Entry, cell: Cell) -> bool:
     """Whether a plain variable was saved, and has been given a transform since."""
-    form = whole_of(variable)._cell.form
+    form = variable_of(cell)._form
     was_plain = bool(entry.kinds) and not entry.meaning and not entry.is_raw
-    return was_plain and form is not None and form.structure is None
+    return was_plain and form.transform is not None and form.structure is None
 
 
-def _meaning_fits(entry: Entry, variable: Variable) -> bool:
+def _meaning_fits(entry: Entry, cell: Cell) -> bool:
     """Other tools' files and bare arrays do not say, and are taken to have what is stored."""
-    wanted = meaning_of(variable)
+    wanted = meaning_of(cell)
     if not entry.kinds:
         return not entry.meaning or f"{wanted},".startswith(f"{entry.meaning},")
-    return entry.meaning == wanted or is_constrained_value(entry, variable)
+    return entry.meaning == wanted or is_constrained_value(entry, cell)
 
 
-def _shape_fits(stored: tuple[int, ...], variable: Variable) -> bool:
-    shape, free = variable.shape, variable.batch_axis
+def _shape_fits(stored: tuple[int, ...], cell: Cell) -> bool:
+    binding = access.typed(cell)
+    shape, free = binding.aval.shape, binding.layout.batch_axis
     fixed_axes = (axis for axis in range(len(shape)) if axis != free)
     return len(stored) == len(shape) and all(stored[axis] == shape[axis] for axis in fixed_axes)
 

@@ -7,14 +7,15 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from statevar.cells import access
 from statevar.checkpoints import matching
 from statevar.checkpoints.formats.entries import Source
 from statevar.checkpoints.matching import Options, Plan
 from statevar.checkpoints.rearranged import index_positions
 from statevar.checkpoints.renaming import near, prefixes
-from statevar.core.stored import meaning_of
 from statevar.errors import CheckpointError
 from statevar.graph.paths import Graph
+from statevar.state.stored import meaning_of
 
 # Comparing names is slow, and after a few examples the pattern is plain.
 _MOST_SUGGESTIONS = 20
@@ -38,18 +39,17 @@ def refuse_misfits(source: Source, graph: Graph, options: Options, plan: Plan) -
 def _problems(source: Source, options: Options, plan: Plan) -> dict[str, list[str]]:
     missing = list(plan.missing) if options.strict else []
     for i, path in enumerate(missing[:_MOST_SUGGESTIONS]):
-        size = plan.missing[path].size
+        size = access.type_of(plan.missing[path]).size
         alike = [p for s, p in plan.unexpected.items() if source.entries[s].size == size]
         missing[i] += near(path, alike)
     shapes, dtypes, meanings = [], [], []
     for path, match in plan.matches.items():
-        variable = match.variable
         for entry in match.wrong_shapes():
-            shapes.append(f"{path}: stored {entry.shape}, target {variable.shape}")
+            shapes.append(f"{path}: stored {entry.shape}, target {match.wanted.shape}")
         for entry in match.wrong_dtypes(options.cast):
-            dtypes.append(f"{path}: stored {entry.dtype}, target {variable.dtype}")
+            dtypes.append(f"{path}: stored {entry.dtype}, target {match.wanted.dtype}")
         for entry in match.wrong_meanings():
-            stored, wanted = entry.meaning or "plain", meaning_of(variable) or "plain"
+            stored, wanted = entry.meaning or "plain", meaning_of(match.cell) or "plain"
             meanings.append(f"{path}: stored {stored}; target {wanted}")
     unexpected = list(plan.unexpected.values()) if options.strict else []
     return {

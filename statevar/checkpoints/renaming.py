@@ -12,7 +12,7 @@ from statevar.checkpoints.formats.entries import Source
 from statevar.errors import CheckpointError
 from statevar.graph.paths import join
 
-Rename: TypeAlias = "Mapping[str, str] | Callable[[str], str | None]"
+Rename: TypeAlias = Mapping[str, str] | Callable[[str], str | None]
 
 Convert: TypeAlias = Callable[[str, Any], Any]
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from statevar._compat import pickled_as
+from statevar._util.user_code import warn
 from statevar.checkpoints import loading, matching
 from statevar.checkpoints.formats.entries import Source
 from statevar.checkpoints.formats.in_memory import from_mapping
@@ -20,12 +22,10 @@ from statevar.checkpoints.snapshot import Snapshot, between_steps
 from statevar.checkpoints.stores.locations import PathLike, locate
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
-from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.filters import Filter, tests_of, warn_of_idle_filters
 from statevar.graph.paths import Graph, Target
-from statevar.pickles import pickled_as, public
 
 
 @pickled_as("restore report")
@@ -60,7 +60,6 @@ class RestoreReport:
         )
 
 
-@public
 def save(
     path: PathLike,
     target: Target,
@@ -100,7 +99,6 @@ def save(
         Save(folder, Snapshot(target), overwrite, pack, notes).run(show_progress=True)
 
 
-@public
 def restore(
     path: PathLike | Mapping[str, Any] | None = None,
     target: Target = None,
@@ -200,7 +198,6 @@ def _checked_plan(source: Source, target: Target, options: matching.Options) -> 
     return plan
 
 
-@public
 def load_arrays(path: PathLike) -> dict[str, np.ndarray]:
     """Every array of anything that `restore` reads, by path, with no model.
 

@@ -10,25 +10,24 @@ import jax
 import numpy as np
 
 from statevar import _jax
+from statevar._util.signals import Postponed, in_handler
+from statevar._util.user_code import warn
+from statevar.cells import access
+from statevar.cells.cell import buffer_lock
+from statevar.cells.frames import current_trace
 from statevar.checkpoints.formats.entries import Entry
 from statevar.checkpoints.host_arrays import HostArray, Transfer
-from statevar.core import access
-from statevar.core.cell import buffer_lock
-from statevar.core.frames import current_trace
-from statevar.core.signals import Postponed, in_handler
-from statevar.core.stored import (
-    array_variables,
-    meaning_of,
-    path_of_part,
-    presents_another_value,
-    whole_of,
-)
-from statevar.core.user_code import warn
-from statevar.core.variable import TrainVar, Variable
 from statevar.errors import CheckpointError, TraceError
 from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.paths import Graph, Target
-from statevar.graph.walk import NODES, is_container, walk
+from statevar.state.stored import (
+    cells_by_path,
+    is_computed_from,
+    meaning_of,
+    variable_of,
+)
+from statevar.state.variable import TrainVar, Variable
+from statevar.state.walk import NODES, is_container, walk
 
 
 class Snapshot:
@@ -65,42 +64,43 @@ class Snapshot:
         read = access.look if copy else access.read
         transfers = {}
         self._types: dict[str, _jax.Aval] = {}
-        self._variables = array_variables(self._graph.variables)
+        self._cells = cells_by_path(self._graph.variables)
         with Postponed(), buffer_lock:
-            for path, variable in self._variables.items():
-                value = read(variable._cell) if is_raw else variable.value
+            for path, cell in self._cells.items():
+                is_computed = not is_raw and is_computed_from(cell)
+                value = variable_of(cell).value if is_computed else read(cell)
                 if value.is_deleted():
                     raise CheckpointError(
                         f"Cannot save '{path}': its array was donated or deleted. Assign it first."
                     )
                 transfers[path], self._types[path] = Transfer(value), value.aval
             self.arrays: dict[str, HostArray] = {
-                path: transfers.pop(path).finish(copy) for path in self._variables
+                path: transfers.pop(path).finish(copy) for path in self._cells
             }
 
     def has_nan_weights(self) -> bool:
         """Whether this process holds a NaN of a `TrainVar`."""
-        for path, variable in self._variables.items():
+        for path, cell in self._cells.items():
             array = self.arrays[path]
-            is_weight = isinstance(whole_of(variable), TrainVar) and array.dtype.kind not in "biu"
+            is_weight = isinstance(variable_of(cell), TrainVar) and array.dtype.kind not in "biu"
             if is_weight and any(_has_nan(part.data) for part in array.own_parts()):
                 return True
         return False
 
     def entries(self) -> dict[str, Entry]:
         entries = {}
-        for path, variable in self._variables.items():
-            aval, whole = self._types[path], whole_of(variable)
-            others = self._graph.paths_of(whole)[1:] if self._lists_aliases else ()
+        for path, cell in self._cells.items():
+            aval, variable = self._types[path], variable_of(cell)
+            others = self._graph.paths_of(variable)[1:] if self._lists_aliases else ()
             entries[path] = Entry(
                 path,
                 aval.shape,
                 _dtype_name(aval.dtype),
-                _kinds(type(whole)),
-                aliases=tuple(path_of_part(other, variable._cell) for other in others),
+                _kinds(type(variable)),
+                aliases=tuple(cell.path_below(other) for other in others),
                 key_shape=self.arrays[path].shape[aval.ndim :],
-                is_raw=self._is_raw and presents_another_value(variable),
-                meaning=meaning_of(variable),
+                is_raw=self._is_raw and is_computed_from(cell),
+                meaning=meaning_of(cell),
             )
         return entries
 

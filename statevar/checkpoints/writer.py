@@ -29,12 +29,12 @@ from statevar.checkpoints.stores.store import Draft, Site
 from statevar.checkpoints.team import Team
 from statevar.errors import CheckpointError
 
-# Each array costs about a millisecond whatever its size, so small ones are joined into packs.
+# Each array costs about a millisecond whatever its size, so small ones are joined into bundles.
 _SMALL_BYTES = 256 << 10
-_PACK_BYTES = 4 << 20
+_BUNDLE_BYTES = 4 << 20
 # Packs are copies, so their total is bounded.
-_MOST_PACKED_BYTES = 256 << 20
-_PACK = "%pack"
+_MOST_BUNDLED_BYTES = 256 << 20
+_BUNDLE = "%pack"
 _CHECKSUM_THREADS = 4
 
 
@@ -165,25 +165,27 @@ class Save:
     def _lay_out(self, entries: dict[str, Entry]) -> tuple[dict[str, Place], dict[str, HostArray]]:
         """Each entry's place, and the arrays to store by name."""
         places, arrays = {}, {}
-        packs: list[list[np.ndarray]] = []
-        offset, room = 0, _MOST_PACKED_BYTES if self.pack else 0
+        bundles: list[list[np.ndarray]] = []
+        offset, room = 0, _MOST_BUNDLED_BYTES if self.pack else 0
         for path, array in self.snapshot.arrays.items():
             size = entries[path].nbytes
             if size == 0:
                 places[path] = Place()
             elif size <= min(_SMALL_BYTES, room) and not array.is_split:
-                if not packs or offset + size > _PACK_BYTES:
-                    packs.append([])
+                if not bundles or offset + size > _BUNDLE_BYTES:
+                    bundles.append([])
                     offset = 0
                 data = raw_bytes(array.joined())
-                packs[-1].append(data)
-                places[path] = Place(f"{_PACK}{len(packs) - 1}", offset, None, (checksum(data),))
+                bundles[-1].append(data)
+                places[path] = Place(
+                    f"{_BUNDLE}{len(bundles) - 1}", offset, None, (checksum(data),)
+                )
                 offset, room = offset + size, room - size
             else:
                 name = _array_name(path)
                 places[path], arrays[name] = Place(name), array
-        for number, pack in enumerate(packs):
-            arrays[f"{_PACK}{number}"] = HostArray.of(np.concatenate(pack))
+        for number, bundle in enumerate(bundles):
+            arrays[f"{_BUNDLE}{number}"] = HostArray.of(np.concatenate(bundle))
         if not arrays:  # Orbax needs one
             arrays["%nothing"] = HostArray.of(np.zeros(1, np.uint8))
         return places, arrays
@@ -199,7 +201,7 @@ def _checksums(
     """The array's name, the number and the checksum of each chunk that this process stores."""
     boxes: dict[tuple[str, int], Region] = {}
     for name, array in arrays.items():
-        if not name.startswith(_PACK):  # there each variable has a checksum of its own
+        if not name.startswith(_BUNDLE):  # there each variable has a checksum of its own
             for part in array.own_parts():
                 for number, box in chunks_in(part.region, array.shape, chunks[name]):
                     boxes[name, number] = box

@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from statevar import _jax
-from statevar.core.convert import is_numeric
-from statevar.core.settings_key import identity_key
-from statevar.core.structure import PyTree, TreeDef, flatten
-from statevar.graph.walk import STATEFUL, is_stateful
+from statevar._util.settings_key import identity_key
+from statevar._util.trees import PyTree, Stateful, TreeDef, flatten, is_stateful
+from statevar.cells.convert import is_numeric
 
 T = TypeVar("T", int, str)
 
@@ -36,7 +35,7 @@ class ById(Static):
     __slots__ = ()
 
 
-_NOT_TRACED = (*STATEFUL, Static)
+_NOT_TRACED = (Stateful, Static)
 
 
 class Split:
@@ -117,7 +116,7 @@ def entry_for_each_leaf(prefix: PyTree, tree: TreeDef, option: str) -> list[Any]
 
 
 def _leaf_key(leaf: Any, held: list[object]) -> object:
-    if isinstance(leaf, STATEFUL):
+    if isinstance(leaf, Stateful):
         held.append(leaf)
         return id(leaf)
     if isinstance(leaf, ById):

@@ -21,21 +21,19 @@ import jax
 import numpy as np
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.attributes import attributes, set_attributes
-from statevar.core.cell import Cell
-from statevar.core.convert import Placeholder, is_numeric
-from statevar.core.forms import Form
-from statevar.core.settings_key import is_bound_method
-from statevar.core.stack import VariableStack
-from statevar.core.stored import transform_of
-from statevar.core.structure import PyTree, Structure, flatten
-from statevar.core.variable import Variable
-from statevar.core.view import VariableView, root_of
-from statevar.core.watch import note_read
+from statevar._util.attributes import attributes, set_attributes
+from statevar._util.settings_key import is_bound_method
+from statevar._util.trees import PyTree, Structure, flatten, is_stateful
+from statevar.cells import access
+from statevar.cells.cell import Cell
+from statevar.cells.convert import Placeholder, is_numeric
+from statevar.cells.watch import note_read
 from statevar.graph.callables import Function, HasRecipe, closure_of, held_by
-from statevar.graph.module import Module, fill_module
-from statevar.graph.walk import birth, contents, is_stateful, walk
+from statevar.state.module import Module, fill_module
+from statevar.state.stack import VariableStack
+from statevar.state.variable import Variable
+from statevar.state.view import VariableView, root_of
+from statevar.state.walk import contents, walk
 
 #: The position of a step's result in the list of all that has been made so far.
 Place: TypeAlias = int
@@ -168,7 +166,7 @@ class Planner:
     def _is_outer(self, obj: Any) -> bool:
         # A view's birth is that of its origin, so it says nothing about the view.
         has_birth = is_stateful(obj) and not isinstance(obj, VariableView)
-        return has_birth and birth(obj).born < self._since
+        return has_birth and obj._watch_state.born < self._since
 
     def _any(self, obj: Any) -> Planning:
         if isinstance(obj, _jax.Tracer):
@@ -259,32 +257,36 @@ class Planner:
         note_read(module, "__dict__")
 
     def _blank_variable(self, variable: Variable) -> Planning:
-        cls, cell = type(variable), variable._cell
-        layouts, ready, site = variable._layouts, variable._ready, cell.site
-        #: For each part, the number of its array, or the placeholder that it has for one.
-        sources = [self._part(variable, part) for part in cell.parts]
-        structure = cell.form and cell.form.structure
-        transform_place = yield transform_of(variable)
+        cls, site = type(variable), variable._watch_state.site
+        layouts, ready = variable._layouts, variable._ready
+        #: For each cell, the number of its array, or the placeholder that it has for one.
+        sources = [self._source(variable, cell) for cell in variable._cells]
+        bare_form, name = variable._form.unconstrained, f"the {cls.__name__} (made at {site})"
+        transform_place = yield variable._form.transform
 
         def make(arrays: Sequence[Any], axes: Sequence[int | None] | None, transform: Any) -> Any:
-            values, shifted = [], []
+            values, shifted, stacking_axis = [], [], None
             for source, layout in zip(sources, layouts, strict=True):
                 is_array = isinstance(source, int)
                 values.append(arrays[source] if is_array else source)
-                axis = axes[source] if axes and is_array else None
-                shifted.append(layout if axis is None else layout.with_axis(axis % values[-1].ndim))
-            form = None if structure is None and transform is None else Form(structure, transform)
+                if axes and is_array and (axis := axes[source]) is not None:
+                    stacking_axis = axis
+                    layout = layout.with_axis(axis % values[-1].ndim)
+                shifted.append(layout)
+            form = bare_form.with_transform(transform)
+            if stacking_axis is not None:
+                form = form.for_stack([value.aval for value in values], stacking_axis, name)
             return cls._from_arrays(form, values, shifted, ready, site)
 
         return self._step(make, _ARRAYS, _AXES, transform_place)
 
-    def _part(self, variable: Variable, part: Cell) -> Any:
-        value = access.read_raw(part)
+    def _source(self, variable: Variable, cell: Cell) -> Any:
+        value = access.read_held(cell)
         if isinstance(value, Placeholder) and not is_numeric(value.leaf):
             return value
         number = len(self.arrays)
         self._arrays_of[id(variable)].append(number)
-        self.arrays.append(access.read(part))
+        self.arrays.append(access.read(cell))
         self.loose[number] = (
             f"no path leads to a {type(variable).__name__} in {self._attribute}, so it could not "
             "be mapped later. Hold it, or its module, in an attribute, list or dict, or return it "

@@ -16,14 +16,14 @@ from typing import Any
 import jax
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.cell import Binding, Cell, Layout
-from statevar.core.frames import current_trace, peek
+from statevar.cells import access
+from statevar.cells.cell import Binding, Cell, Layout
+from statevar.cells.frames import current_trace, peek
 from statevar.engine.blueprint import Blueprint, take_apart
 from statevar.engine.changes import ModeChange, UndoingFrame
-from statevar.engine.watching.expectations import is_compared_array
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, function_name
+from statevar.guards.expectations import is_compared_array
 
 caching = contextvars.ContextVar("caching", default=True)
 
@@ -58,6 +58,8 @@ class StagingFrame(TraceFrame):
 
     Attributes:
         types: The type and layout of every outer variable that was looked at, if only for that.
+        overwritten: Those with a batch axis that were assigned before anything looked at them.
+            The trace does not depend on the length that this axis had.
         in_place: Where each `TrainVar` was first changed by an operator, for a gradient around it.
     """
 
@@ -69,11 +71,21 @@ class StagingFrame(TraceFrame):
         self.slot_trace: _jax.Trace = None
         self.slots: dict[Cell, jax.Array] = {}
         self.types: dict[Cell, tuple[_jax.Aval, Layout]] = {}
+        self.overwritten: set[Cell] = set()
         self.in_place: dict[Cell, str] = {}
 
     def observe_in_place(self, cell: Cell, site: str) -> None:
         if not self.is_local(cell.born, cell.home):
             self.in_place.setdefault(cell, site)
+
+    def bind(self, cell: Cell, writing: bool) -> Binding:
+        is_first_touch = cell not in self.types
+        binding = super().bind(cell, writing)
+        if writing and is_first_touch and binding.layout.batch_axis is not None:
+            self.overwritten.add(cell)
+        elif not writing and not binding.written:
+            self.overwritten.discard(cell)
+        return binding
 
     def outer_binding(self, cell: Cell, writing: bool) -> Binding:
         if not self.commits:  # no value will be fetched, so it cannot be a stale one
@@ -106,6 +118,8 @@ class StagingFrame(TraceFrame):
         if binding is None and not self.is_local(cell.born, cell.home) and cell not in self.types:
             outer = peek(cell, self.parent)
             self.types[cell] = outer.aval, outer.layout
+        if binding is not None and not binding.written:
+            self.overwritten.discard(cell)
         return binding
 
     def writes(self) -> dict[Cell, jax.Array]:

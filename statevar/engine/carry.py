@@ -9,18 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.cell import Binding, Cell
-from statevar.core.convert import type_name
-from statevar.core.structure import PyTree
-from statevar.core.user_code import warn
-from statevar.core.variable import Variable
+from statevar._util.trees import PyTree, is_stateful
+from statevar._util.user_code import warn
+from statevar.cells import access
+from statevar.cells.cell import Binding, Cell
+from statevar.cells.convert import type_name
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, StagingFrame, stage, with_type_of
 from statevar.engine.recordings import Recording
 from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function
-from statevar.graph.walk import is_stateful
+from statevar.state.variable import Variable
 
 
 class LoopFrame(StagingFrame):
@@ -64,8 +63,9 @@ class Carry:
         for old, new in zip(self.split.leaves, leaves, strict=True):
             if new is not old and (is_stateful(old) or is_stateful(new)):
                 what = new if is_stateful(new) else old
+                subject = what._subject if isinstance(what, Variable) else what
                 raise TraceError(
-                    f"The loop's carry has {what._cell if isinstance(what, Variable) else what} on "
+                    f"The loop's carry has {subject} on "
                     "only one side of the body. Modules and variables are carried by reference, "
                     "so return the same object; to carry a variable's value, use its .value."
                 )
@@ -144,7 +144,7 @@ class Carry:
         for cell, new in zip(staged.writes, staged.write_avals, strict=True):
             if isinstance(cell, Recording):  # it is stacked, not carried
                 continue
-            old = self._widened.get(cell) or access.typed(cell).aval
+            old = self._widened.get(cell) or access.type_of(cell)
             old = _jax.row_aval(old) if cell in self._sliced else old
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 raise ShapeError(

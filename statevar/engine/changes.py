@@ -9,35 +9,31 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from statevar import _jax
-from statevar.core.attributes import MISSING, attributes
-from statevar.core.frames import Frame
-from statevar.core.settings_key import is_same_setting
-from statevar.core.user_code import user_frame
-from statevar.core.watch import MEMBERS, Reading, Watched, changed_in_trace, note_change
-from statevar.engine.watching.expectations import is_value, items_of
+from statevar._util.attributes import MISSING, attribute, attributes, set_attributes
+from statevar._util.settings_key import is_same_setting
+from statevar._util.user_code import user_frame
+from statevar.cells.frames import Frame
+from statevar.cells.watch import changed_in_trace, is_setting_mode, note_change, setting_mode
+from statevar.cells.watch_state import MEMBERS, HasWatchState, Observation, Reading, Watched
 from statevar.errors import TraceError
-from statevar.graph.logs import is_plain_container
-from statevar.graph.module import Module, attribute, is_setting_mode, setting_mode
-from statevar.graph.walk import NODES, walk
-
-
-class Observation(NamedTuple):
-    owner: Watched
-    #: The name of an attribute, or `MEMBERS`.
-    what: str
-    reading: Reading
+from statevar.guards.expectations import is_value, items_of
+from statevar.state.logs import is_plain_container
+from statevar.state.module import Module
+from statevar.state.special_attributes import set_trainable
+from statevar.state.variable import Variable
+from statevar.state.walk import NODES, walk
 
 
 class ModeChange(NamedTuple):
-    """One attribute that `train` or `eval` left with another value."""
+    """One attribute that `train`, `eval` or `freeze` left with another value."""
 
-    module: weakref.ref[Module]
+    owner: weakref.ref[HasWatchState]
     name: str
     value: object
     #: Whether the function read the old value, so that a second run of it would differ.
@@ -47,13 +43,17 @@ class ModeChange(NamedTuple):
 def change_modes(changes: Iterable[ModeChange]) -> None:
     with setting_mode():
         for ref, name, value, _ in changes:
-            if (module := ref()) is not None:
+            owner = ref()
+            if isinstance(owner, Variable):
+                set_trainable(owner, value)
+            elif isinstance(owner, Module):
                 # A subclass's own `__setattr__` has run already, and what it set is listed too.
-                Module.__setattr__(module, name, value)
+                Module.__setattr__(owner, name, value)
 
 
-def refuse_mode_changes(changes: Iterable[ModeChange], where: str) -> None:
-    for ref, name, _, _ in changes:
+def refuse_mode_changes(changes: Sequence[ModeChange], where: str) -> None:
+    if changes:
+        ref, name, _, _ = changes[0]
         raise TraceError(
             f"Cannot change {type(ref()).__name__}.{name} in {where}. Call train() or eval() "
             "before it, or put the mode back before the function returns."
@@ -63,9 +63,9 @@ def refuse_mode_changes(changes: Iterable[ModeChange], where: str) -> None:
 class _Assignment(NamedTuple):
     """The first that a function made to an attribute."""
 
-    module: Module
+    owner: HasWatchState
     name: str
-    #: What the module itself held, or `MISSING`, and what a read gave.
+    #: What the owner itself held, or `MISSING`, and what a read gave.
     own: object
     before: object
     was_read: bool
@@ -73,23 +73,23 @@ class _Assignment(NamedTuple):
     site: str
 
     def has_changed(self) -> bool:
-        now = attribute(self.module, self.name)
+        now = attribute(self.owner, self.name)
         # An equal list is another list, and could change apart from the one that guards look at.
         return now is not self.before and not (is_value(now) and is_same_setting(now, self.before))
 
     def put_back(self) -> None:
         if self.own is not MISSING:
-            object.__setattr__(self.module, self.name, self.own)
-        elif self.name in attributes(self.module):
-            object.__delattr__(self.module, self.name)
-        note_change(self.module, self.name)
+            set_attributes(self.owner, {self.name: self.own})
+        elif self.name in attributes(self.owner):
+            object.__delattr__(self.owner, self.name)
+        note_change(self.owner, self.name)
 
     def as_mode_change(self) -> ModeChange | None:
-        now = attribute(self.module, self.name)
+        now = attribute(self.owner, self.name)
         is_traced = any(isinstance(leaf, _jax.Tracer) for leaf in jax.tree.leaves(now))
         if not self.is_mode or is_traced or now is MISSING:
             return None
-        return ModeChange(weakref.ref(self.module), self.name, now, self.was_read)
+        return ModeChange(weakref.ref(self.owner), self.name, now, self.was_read)
 
 
 class _Original(NamedTuple):
@@ -131,14 +131,14 @@ class UndoingFrame(Frame):
         """Whether what was born then, under that trace, was made by the function itself."""
         return born > self.opened and home is not None
 
-    def observe(self, owner: Watched, what: str, reading: Reading) -> None:
+    def observe(self, owner: HasWatchState, what: str, reading: Reading) -> None:
         state, known = owner._watch_state, self.observations.get((id(owner), what))
         if self.is_local(state.born, state.home) or (known and known.reading >= reading):
             return
         state.watched.add(what)
         self.observations[id(owner), what] = Observation(owner, what, reading)
         if self.has_own_trace and known is None and what != MEMBERS:
-            self._copy_containers(attribute(owner, what), f"{type(owner).__name__}.{what}")  # type: ignore[arg-type]
+            self._copy_containers(attribute(owner, what), f"{type(owner).__name__}.{what}")
 
     def _copy_containers(self, value: object, name: str) -> None:
         """They cannot refuse a change, so one is found and undone afterwards."""
@@ -150,10 +150,10 @@ class UndoingFrame(Frame):
                 description = f"the {type(node).__name__} in {name}"
                 self._originals[id(node)] = _Original(description, node, copy.copy(node))
 
-    def has_set(self, owner: Watched, what: str) -> bool:
+    def has_set(self, owner: HasWatchState, what: str) -> bool:
         return (id(owner), what) in self._assignments
 
-    def before_assignment(self, owner: Any, name: str) -> None:
+    def before_assignment(self, owner: HasWatchState, name: str) -> None:
         key, is_mode = (id(owner), name), name == "training" or is_setting_mode()
         if key not in self._assignments:
             was_read = (
@@ -186,7 +186,7 @@ class UndoingFrame(Frame):
                 if (change := assignment.as_mode_change()) is not None:
                     self.mode_changes.append(change)
                 else:
-                    subject = f"{type(assignment.module).__name__}.{assignment.name}"
+                    subject = f"{type(assignment.owner).__name__}.{assignment.name}"
                     refused = refused or changed_in_trace(f"{subject} (at {assignment.site})")
             assignment.put_back()
         for original in originals.values():

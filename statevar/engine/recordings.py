@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import jax
 
-from statevar.core.cell import Cell, Layout, next_serial
-from statevar.core.convert import Placeholder
-from statevar.core.watch import WatchState
+from statevar.cells.cell import Cell, Layout
+from statevar.cells.convert import Placeholder
+from statevar.cells.watch_state import VariableState, WatchState, next_serial
 from statevar.errors import TraceError
 
 
@@ -32,9 +32,11 @@ class Recording(Cell):
     def __init__(self, path: str, array: jax.Array, like: WatchState) -> None:
         """It counts as made when and where `like` was, and belongs to no variable."""
         empty = Placeholder(jax.ShapeDtypeStruct(array.shape, array.dtype))
-        super().__init__(Recording, empty, Layout(), None)
+        state = VariableState(Recording, None)
+        state.born, state.home = like.born, like.home
+        super().__init__(state, empty, Layout())
         self._path, self._made = path, next_serial()
-        self.born, self.home, self.tracked = like.born, like.home, False
+        self.tracked = False
         #: The axes that it has gained, outermost first. None stands for the lanes of a `vmap`.
         self._axes: list[_Loop | None] = []
 

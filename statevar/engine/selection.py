@@ -9,25 +9,22 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from statevar.core import access
-from statevar.core.arraylike import unwrap
-from statevar.core.cell import Cell
-from statevar.core.composite import is_structured_cell
-from statevar.core.containers import VarDict, VarList
-from statevar.core.forms import Form, is_inexact
-from statevar.core.stack import VariableStack
-from statevar.core.structure import PyTree
-from statevar.core.variable import TrainVar, Variable
-from statevar.core.view import RawView, VariableView
+from statevar._util import trees
+from statevar._util.trees import PyTree, is_stateful
+from statevar.cells import access
+from statevar.cells.cell import Cell
 from statevar.engine.capture import TraceFrame
 from statevar.errors import DTypeError, MismatchError, StateError
-from statevar.graph import trees
 from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.filters import variables
-from statevar.graph.module import Module
 from statevar.graph.paths import Target
-from statevar.graph.variable_attributes import is_frozen
-from statevar.graph.walk import is_stateful
+from statevar.state.arraylike import unwrap
+from statevar.state.containers import VarDict, VarList
+from statevar.state.forms import PLAIN, Form, is_inexact
+from statevar.state.module import Module
+from statevar.state.stack import VariableStack
+from statevar.state.variable import TrainVar, Variable, is_frozen
+from statevar.state.view import RawView, VariableView
 
 
 def is_variable(value: object) -> bool:
@@ -115,19 +112,18 @@ def paired_leaves(
 
 def differentiated_cells(variable: Variable) -> list[Cell]:
     """Of a structured value, only the inexact arrays have a derivative."""
-    parts = variable._cell.parts
-    if not is_structured_cell(variable._cell):
-        return list(parts)
-    return [part for part in parts if is_inexact(access.typed(part).aval)]
+    if variable._form.structure is None:
+        return list(variable._cells)
+    return [cell for cell in variable._cells if is_inexact(access.type_of(cell))]
 
 
 def arrays_by_cell(variable: Variable, given: PyTree, subject: str) -> dict[Cell, Any]:
     """The arrays in a variable's entry of a gradient, or of anything with that structure."""
-    cell, chosen = variable._cell, differentiated_cells(variable)
-    if cell.form is None:
-        return {cell: given}
-    leaves = zip(cell.parts, cell.form.leaves(given, f"{cell} in {subject}"), strict=True)
-    return {part: leaf for part, leaf in leaves if part in chosen}
+    if variable._form.structure is None:
+        return {variable._cells[0]: given}
+    leaves = variable._form.leaves(given, f"{variable._subject} in {subject}")
+    arrays = dict(zip(variable._cells, leaves, strict=True))
+    return {cell: arrays[cell] for cell in differentiated_cells(variable)}
 
 
 class _Entry(NamedTuple):
@@ -135,14 +131,14 @@ class _Entry(NamedTuple):
 
     #: For each array, its place among the primals.
     places: list[int | None]
-    form: Form | None = None
+    form: Form = PLAIN
     #: What stands in the other places: the indices of a sparse matrix suit its gradient too.
     fixed: Sequence[object] = ()
 
     def build(self, results: Sequence[object]) -> PyTree:
         fixed = iter(self.fixed)
         arrays = [next(fixed) if place is None else results[place] for place in self.places]
-        return arrays[0] if self.form is None else self.form.stored(arrays)
+        return self.form.stored(arrays)
 
 
 class Selection:
@@ -171,13 +167,13 @@ class Selection:
             if id(leaf) not in self._views:
                 self._views[id(leaf)] = leaf, self._new_place(jnp.zeros(leaf.shape, leaf.dtype))
             return _Entry([self._views[id(leaf)][1]])
-        parts, chosen = leaf._cell.parts, differentiated_cells(leaf)
+        chosen = differentiated_cells(leaf)
         for cell in chosen:
             if cell not in self._cells:
                 self._cells[cell] = self._new_place(access.read(cell))
-        fixed = [access.read(part) for part in parts if part not in chosen]
-        form = Form(leaf._cell.form.structure, None) if is_structured_cell(leaf._cell) else None
-        return _Entry([self._cells.get(part) for part in parts], form, fixed)
+        fixed = [access.read(cell) for cell in leaf._cells if cell not in chosen]
+        places = [self._cells.get(cell) for cell in leaf._cells]
+        return _Entry(places, leaf._form.unconstrained, fixed)
 
     def _new_place(self, primal: object) -> int:
         self.primals.append(primal)
@@ -188,7 +184,7 @@ class Selection:
 
     def require_inexact(self) -> None:
         for cell in self.cells():
-            if not is_inexact(aval := access.typed(cell).aval):
+            if not is_inexact(aval := access.type_of(cell)):
                 raise DTypeError(
                     f"Cannot differentiate with respect to {cell}, whose dtype is "
                     f"{aval.dtype}. Leave it out, or give it a floating dtype."
@@ -224,7 +220,9 @@ class Selection:
             else:
                 arrays = {len(found): value}  # places were given out in this order
             if any(found.setdefault(place, x) is not x for place, x in arrays.items()):
-                raise StateError(f"{subject} has two different entries for {leaf._cell}. Give one.")
+                raise StateError(
+                    f"{subject} has two different entries for {leaf._subject}. Give one."
+                )
         return [unwrap(found[place]) for place in range(len(self.primals))]
 
 

@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from statevar.core.settings_key import is_bound_method
+from statevar._util.settings_key import is_bound_method
 
 Function: TypeAlias = Callable[..., Any]
 

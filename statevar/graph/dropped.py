@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from statevar.core.stack import VariableStack
-from statevar.core.user_code import warn
+from statevar._util.user_code import warn
 from statevar.graph.paths import Graph, Target
-from statevar.graph.walk import is_container, walk
+from statevar.state.stack import VariableStack
+from statevar.state.walk import is_container, walk
 
 
 class Dropped(NamedTuple):
@@ -22,7 +22,7 @@ def dropped_members(target: Target) -> Iterator[Dropped]:
     graphs: dict[int, Graph] = {}
     for stack, _, _ in walk(target, is_container, kinds=(list, tuple, dict)):
         for key, variable in stack.items() if isinstance(stack, VariableStack) else ():
-            source = stack._sources.get(variable._cell)
+            source = stack._sources.get(variable._cells[0])
             if source is None or (module := source.module()) is None:
                 continue
             graph = graphs[id(module)] = graphs.get(id(module)) or Graph(module)

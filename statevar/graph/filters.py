@@ -10,21 +10,17 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from statevar.core.stack import Source, VariableStack
-from statevar.core.user_code import warn
-from statevar.core.variable import Variable
+from statevar._util.user_code import warn
 from statevar.graph import flax_filters
-from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target
-from statevar.pickles import public
-
-Filter: TypeAlias = "type | str | Callable[[str, Any], bool] | Not | tuple[Filter, ...]"
+from statevar.state.module import Module
+from statevar.state.stack import FoundIn, VariableStack
+from statevar.state.variable import Variable
 
 #: Answers a class, a glob or a predicate for one candidate. None means that it cannot tell.
 Test: TypeAlias = Callable[[Any], bool | None]
 
 
-@public
 @dataclasses.dataclass(frozen=True)
 class Not:
     """A filter that selects what another does not.
@@ -41,7 +37,10 @@ class Not:
         check_filters([self.filter])
 
 
-@public
+#: A tuple holds filters, and selects what any of them does.
+Filter: TypeAlias = type | str | Callable[[str, Any], bool] | Not | tuple[Any, ...]
+
+
 def variables(target: Target, *filters: Filter) -> VariableStack:
     """The variables of `target`, keyed by path, each once and in a stable order.
 
@@ -67,7 +66,7 @@ def variables(target: Target, *filters: Filter) -> VariableStack:
         if (outermost := graph.outermost_module(variable)) is not None:
             prefix, module = outermost
             below = path.removeprefix(prefix).removeprefix(".")
-            stack._sources[variable._cell] = Source(weakref.ref(module), below)
+            stack._sources[variable._cells[0]] = FoundIn(weakref.ref(module), below)
     return stack
 
 

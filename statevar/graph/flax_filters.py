@@ -9,8 +9,8 @@ import sys
 import types
 from typing import Any
 
-from statevar.core.attributes import attributes
-from statevar.core.variable import TrainVar, Variable
+from statevar._util.attributes import attributes
+from statevar.state.variable import TrainVar, Variable
 
 
 def nnx_type(variable: Variable) -> Any:

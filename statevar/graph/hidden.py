@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statevar.core.attributes import attributes
-from statevar.core.user_code import is_users, warn
-from statevar.core.variable import TrainVar, Variable
-from statevar.core.view import VariableView
+from statevar._util.attributes import attributes
+from statevar._util.trees import is_stateful
+from statevar._util.user_code import is_users, warn
 from statevar.graph.callables import held_by
-from statevar.graph.module import Module
-from statevar.graph.walk import NODES, birth, is_container, is_stateful, walk
+from statevar.state.module import Module
+from statevar.state.variable import TrainVar, Variable
+from statevar.state.view import VariableView
+from statevar.state.walk import NODES, is_container, walk
 
 _PLAIN_MAPPINGS = types.MappingProxyType, collections.UserDict, collections.ChainMap
 
@@ -57,8 +58,8 @@ def warn_if_it_hides_state(obj: object, reached: Container[int]) -> None:
         if isinstance(holder, types.FunctionType):
             warn(
                 f"The function {holder.__qualname__} uses weights that the model has no path to, "
-                f"such as {member._cell}, so they are not trained or saved. Put their layer in an "
-                "attribute too."
+                f"such as {member._subject}, so they are not trained or saved. Put their layer in "
+                "an attribute too."
             )
         elif held_by(obj):
             warn(
@@ -137,7 +138,7 @@ def _stray_weights(function: types.FunctionType, reached: Container[int]) -> Ite
         if not _is_state(used) or id(used) in reached:
             continue
         below = [visit.node for visit in walk(used)]
-        has_owner = any(ref() is not None for ref, _ in birth(used).owners)
+        has_owner = any(ref() is not None for ref, _ in used._watch_state.owners)
         is_relative = any(isinstance(node, Module) and id(node) in reached for node in below)
         if not has_owner and not is_relative:
             yield from (node for node in below if isinstance(node, TrainVar))

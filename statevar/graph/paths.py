@@ -12,15 +12,16 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeAlias
 
-from statevar.core.stack import VariableStack
-from statevar.core.variable import Variable
-from statevar.core.view import VariableView
-from statevar.core.watch import MEMBERS, Watched, note_read
+from statevar.cells.watch import note_read
+from statevar.cells.watch_state import MEMBERS, Watched
 from statevar.errors import StateError
-from statevar.graph.assignment import warn_if_items_were_replaced
 from statevar.graph.hidden import warn_if_it_hides_state
-from statevar.graph.module import Module
-from statevar.graph.walk import NODES, contents
+from statevar.state.assignment import warn_if_items_were_replaced
+from statevar.state.module import Module
+from statevar.state.stack import VariableStack
+from statevar.state.variable import Variable
+from statevar.state.view import VariableView
+from statevar.state.walk import NODES, contents
 
 #: A variable, a module, or any list, tuple or dict of them.
 Target: TypeAlias = Any

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from statevar.graph.module import Module
+from statevar.state.module import Module
 
 
 class FlaxWrapper(Module):

@@ -14,18 +14,14 @@ import jax
 from flax import linen as nn
 from flax.core import DenyList, meta
 
-from statevar.core.arraylike import unwrap
-from statevar.core.attributes import MISSING
-from statevar.core.random import RandomState
-from statevar.core.stored import assign_all
-from statevar.core.structure import PyTree
-from statevar.core.variable import TrainVar, Variable
-from statevar.core.watch import changed_in_trace, may_change
+from statevar._compat import pickled_as
+from statevar._util.attributes import MISSING, attribute
+from statevar._util.trees import PyTree
+from statevar.cells.watch import changed_in_trace, may_change, setting_mode
 from statevar.engine.arguments import Args, Kwargs
 from statevar.engine.selection import is_variable
 from statevar.errors import StateError
 from statevar.graph.callables import Function
-from statevar.graph.module import attribute, setting_mode
 from statevar.graph.paths import Graph, join
 from statevar.interop.flax_base import FlaxWrapper
 from statevar.interop.nested import lent
@@ -37,13 +33,15 @@ from statevar.models.interception import (
     is_sowing_wanted,
     report_sown,
 )
-from statevar.pickles import pickled_as, public
+from statevar.state.arraylike import unwrap
+from statevar.state.random import RandomState
+from statevar.state.stored import assign_all
+from statevar.state.variable import TrainVar, Variable
 
 #: Linen has no mode, only conventions: these names, and the value that each has in training.
 _FLAGS = {"train": True, "training": True, "deterministic": False, "use_running_average": False}
 
 
-@public
 def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = None) -> Any:
     """A Linen module and its variables as an `sv.Module`, with the module's methods.
 

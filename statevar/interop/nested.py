@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from statevar.core.attributes import attributes
-from statevar.core.structure import PyTree
-from statevar.graph import trees
+from statevar._util import trees
+from statevar._util.attributes import attributes
+from statevar._util.trees import PyTree
 from statevar.graph.callables import held_by
-from statevar.graph.walk import contents
+from statevar.state.walk import contents
 
 Convert = Callable[[Any], Any]
 

@@ -10,23 +10,20 @@ from typing import Any
 import jax
 from flax import nnx
 
-from statevar.core import access
-from statevar.core.arraylike import unwrap
-from statevar.core.attributes import attributes, set_attributes
-from statevar.core.settings_key import identity_key
-from statevar.core.structure import map_in_order
-from statevar.core.variable import Variable
+from statevar._compat import pickled_as
+from statevar._util.attributes import attributes, set_attributes
+from statevar._util.settings_key import identity_key
 from statevar.errors import StateError
 from statevar.graph.filters import variables
 from statevar.graph.hidden import expecting_hidden_state
-from statevar.graph.module import Module
 from statevar.graph.paths import Graph, join
 from statevar.interop.nnx_mirror import Bridge, Mirror, StandIn
 from statevar.interop.nnx_variables import exported, raw_value
-from statevar.pickles import pickled_as, public
+from statevar.state.arraylike import values_in
+from statevar.state.module import Module
+from statevar.state.variable import Variable
 
 
-@public
 def from_nnx(module: Any) -> Any:
     """A copy of an NNX module as an `sv.Module`, with the same attributes, methods and paths.
 
@@ -55,7 +52,6 @@ def from_nnx(module: Any) -> Any:
     return Bridge().to_statevar(module, "")
 
 
-@public
 def to_nnx(module: Module) -> Any:
     """A copy of a module as an `nnx.Module`, with the same methods, and state at the same paths.
 
@@ -106,7 +102,7 @@ class Exported(StandIn):
         keys.append(".".join(parts))
         if keys[0] == "deterministic" or keys[-1] in ("deterministic", "use_running_average"):
             raise StateError(f"Cannot export {path!r}: NNX's eval() would overwrite it. Rename it.")
-        setattr(holder, keys[-1], exported(variable, access.read(variable._cell)))
+        setattr(holder, keys[-1], exported(variable, variable._read_stored()))
         return tuple(keys)
 
     def _holder(self, keys: tuple[str, ...]) -> Any:
@@ -144,7 +140,7 @@ class Exported(StandIn):
         with found:
             before = found.list_data()
             result = getattr(module, name)(*args, **kwargs)
-            result = map_in_order(unwrap, result, (Variable,))
+            result = values_in(result)
             after = found.list_data()
         now = _settings(module, held)
         for path in settings | now:
@@ -206,15 +202,14 @@ def _with_values(module: Module, values: list[Any]) -> Any:
     originals = list(variables(module).values())
     memo: dict[int, Any] = {}
     for variable, value in zip(originals, values, strict=True):
-        cell = variable._cell
         if value is None:
-            avals = [access.typed(part).aval for part in cell.parts]
+            avals = variable._stored_types()
             arrays = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         else:
-            arrays = [value] if cell.form is None else cell.form.leaves(value, cell)
+            arrays = variable._form.leaves(value, variable._subject)
         layouts = [layout._replace(sharding=None) for layout in variable._layouts]
         memo[id(variable)] = variable._from_arrays(
-            cell.form, arrays, layouts, variable._ready, cell.site
+            variable._form, arrays, layouts, variable._ready, variable._watch_state.site
         )
     for variable in originals:
         set_attributes(memo[id(variable)], copy.deepcopy(attributes(variable), memo))

@@ -19,21 +19,17 @@ import numpy as np
 from flax import nnx
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.attributes import MISSING, attributes
-from statevar.core.cell import Cell
-from statevar.core.dtypes import plain_numbers
-from statevar.core.settings_key import is_same_setting
-from statevar.core.stored import assign_all
-from statevar.core.structure import map_in_order
-from statevar.core.variable import Variable
-from statevar.core.view import VariableView
-from statevar.core.watch import changed_in_trace
+from statevar._compat import reduction
+from statevar._util import trees
+from statevar._util.attributes import MISSING, attribute, attributes
+from statevar._util.dtypes import plain_numbers
+from statevar._util.settings_key import is_same_setting
+from statevar.cells import access
+from statevar.cells.cell import Cell
+from statevar.cells.watch import changed_in_trace, setting_mode
 from statevar.errors import StateError
 from statevar.graph.callables import Function
-from statevar.graph.module import Module, attribute, fill_module, may_set, setting_mode
 from statevar.graph.paths import Graph, join
-from statevar.graph.walk import contents
 from statevar.interop.flax_base import FlaxWrapper
 from statevar.interop.nested import (
     holds_any,
@@ -46,7 +42,11 @@ from statevar.interop.nested import (
 from statevar.interop.nnx_observed import OBSERVED_AS, Observed, is_sown, observed_class
 from statevar.interop.nnx_variables import description, exported, imported, is_array, raw_value
 from statevar.models.interception import interceptors
-from statevar.pickles import reduction
+from statevar.state.module import Module, fill_module, may_set
+from statevar.state.stored import assign_all
+from statevar.state.variable import Variable
+from statevar.state.view import VariableView
+from statevar.state.walk import contents
 
 #: What NNX's `eval()` sets to True, and its `train()` to False.
 _EVAL_FLAGS = ("deterministic", "use_running_average")
@@ -253,7 +253,7 @@ class Bridge:
             if isinstance(value, nnx.State) or not holds_any(value, _STATE):
                 return value
             if jax.tree_util.is_tree_node(type(value)):
-                return map_in_order(self.result, value, _NODES)
+                return trees.map_leaves(self.result, value, lambda node: isinstance(node, _NODES))
         return self.to_statevar(value, f"the result of {type(self._caller).__name__}'s method")
 
     def to_nnx(self, value: Any) -> Any:
@@ -272,7 +272,7 @@ class Bridge:
         node = self._nodes[id(value)] = exported(value, value.value)
         if isinstance(node, nnx.Variable):  # equal arrays may be one object without being tied
             self._ours[id(node)] = node, value
-        stored = [access.read(part) for part in value._cell.parts]
+        stored = [access.read(part) for part in value._cells]
         self._variables.append(_Lent(value, node, raw_value(node), stored, description(node)))
         return node
 
@@ -299,14 +299,14 @@ class Bridge:
         for variable, node, value, stored, described in self._variables:
             if description(node) != described:
                 raise StateError(
-                    f"A Flax method changed the metadata of {variable._cell}, which cannot be "
+                    f"A Flax method changed the metadata of {variable._subject}, which cannot be "
                     "carried over. Set it before calling sv.from_nnx."
                 )
             if not isinstance(variable, VariableView) and any(
-                map(_has_changed, variable._cell.parts, stored)
+                map(_has_changed, variable._cells, stored)
             ):
                 raise StateError(
-                    f"{variable._cell} was changed by an sv.Module or a callback while "
+                    f"{variable._subject} was changed by an sv.Module or a callback while "
                     f"{type(self._caller).__name__}, whose Flax layers hold it too, was running. "
                     "They would miss the change. Give each side its own, or call both from an "
                     "sv.Module."
@@ -380,7 +380,7 @@ class Bridge:
 
     def _is_free(self, variable: Variable, node: Any) -> bool:
         """Whether nothing but the attribute that Flax rebound would see a new value."""
-        owners = [ref for ref, _ in variable._cell.owners if ref() is not None]
+        owners = [ref for ref, _ in variable._watch_state.owners if ref() is not None]
         has_moved = isinstance(node, nnx.Variable) and id(node) in self._in_use
         return self._uses[id(variable)] == 1 and len(owners) <= 1 and not has_moved
 
@@ -429,8 +429,8 @@ def _has_changed(cell: Cell, before: jax.Array) -> bool:
 def _stored_types(variable: Variable) -> object:
     if isinstance(variable, VariableView):
         return None, [(variable.shape, variable.dtype)]
-    avals = [access.typed(part).aval for part in variable._cell.parts]
-    return variable._cell.form, [(aval.shape, aval.dtype) for aval in avals]
+    avals = variable._stored_types()
+    return variable._form, [(aval.shape, aval.dtype) for aval in avals]
 
 
 def _is_node(value: object) -> bool:

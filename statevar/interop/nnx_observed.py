@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from flax import nnx
 
-from statevar.graph.module import Module
 from statevar.models.interception import LayerCall, intercepted, is_sowing_wanted, report_sown
+from statevar.state.module import Module
 
 #: The attribute of such a layer that holds its `Observed`.
 OBSERVED_AS = "_statevar_layer"

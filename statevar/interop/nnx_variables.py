@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from flax import nnx
 
-from statevar.core.attributes import StaticAttributes
-from statevar.core.convert import is_numeric
-from statevar.core.dtypes import is_key
-from statevar.core.forms import is_structured
-from statevar.core.random import RandomState
-from statevar.core.variable import TrainVar, Variable
+from statevar._util.attributes import StaticAttributes
+from statevar._util.dtypes import is_key
+from statevar.cells.convert import is_numeric
 from statevar.errors import StateError
 from statevar.graph.flax_filters import nnx_type
+from statevar.state.forms import is_structured
+from statevar.state.random import RandomState
+from statevar.state.variable import TrainVar, Variable
 
 _NAMES = "out_sharding"
 

@@ -19,7 +19,6 @@ from statevar.checkpoints.stores.locations import locate
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
 from statevar.graph.paths import Graph, Target
-from statevar.pickles import public
 
 ocp = orbax()
 
@@ -46,7 +45,6 @@ class OrbaxItemHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc,name-de
         return ocp.StandardCheckpointHandler().metadata(directory)
 
 
-@public
 @ocp.args.register_with_handler(OrbaxItemHandler, for_save=True, for_restore=True)
 class OrbaxItem(ocp.args.CheckpointArgs):  # type: ignore[misc,name-defined]
     """A target as one item of your own Orbax checkpoint, for saving and for restoring.

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib import format as npy
 
-from statevar.core import dtypes
-from statevar.core.dtypes import DTYPES, is_key, key_impl_of, key_type
+from statevar._util import dtypes
+from statevar._util.dtypes import DTYPES, is_key, key_impl_of, key_type
 
 _OTHER_DTYPES = re.compile(
     r"[<>]([iu][248]|f[248]|c8|c16|U[0-9]{1,6}|[Mm]8(\[[0-9]*[A-Za-z]+\])?)|\|S[0-9]{1,6}"

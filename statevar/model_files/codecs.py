@@ -6,14 +6,11 @@ import abc
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from statevar.pickles import public
-
 T = TypeVar("T")
 
 _registered: dict[str, Codec] = {}
 
 
-@public
 class Codec(abc.ABC):
     """Stores objects in a model file by turning them into simpler ones.
 
@@ -53,7 +50,6 @@ class Codec(abc.ABC):
         """The object again. `data` comes from a file, so treat it as untrusted."""
 
 
-@public
 def register_codec(codec: T) -> T:
     """Use a codec in every later save and load, and return it.
 

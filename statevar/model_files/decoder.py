@@ -16,23 +16,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from statevar.core import access
-from statevar.core.attributes import class_attribute, slot_names
-from statevar.core.cell import Layout
-from statevar.core.constraints import check_transform
-from statevar.core.construction import completed_names, normalized_axis
-from statevar.core.containers import VarDict, VarList
-from statevar.core.forms import Form
-from statevar.core.settings_key import is_bound_method
-from statevar.core.special_attributes import SpecialAttribute
-from statevar.core.stack import VariableStack
-from statevar.core.stored import presents_another_value, stored_form
-from statevar.core.variable import Variable
-from statevar.core.view import VariableView, frozen_entry
+from statevar._util.attributes import OwnAttribute, class_attribute, slot_names
+from statevar._util.settings_key import is_bound_method
+from statevar._util.trees import DICTS
+from statevar.cells.cell import Layout
 from statevar.graph.callables import HasRecipe
-from statevar.graph.module import Module, adopt_members
-from statevar.graph.trees import DICTS
-from statevar.interop.optimizer import DERIVED_ATTRIBUTES, Optimizer, rebuild
 from statevar.model_files import builtin_codecs
 from statevar.model_files.builtin_codecs import as_int, as_list, as_text
 from statevar.model_files.codecs import Codec
@@ -40,6 +28,16 @@ from statevar.model_files.index import Index, Node, named_items
 from statevar.model_files.names import FACTORIES, OPTIMIZERS, TRANSFORMS, Names, name_of
 from statevar.model_files.tasks import Builder, Task
 from statevar.model_files.values import ValueReader, optimizer_fits
+from statevar.optim.optimizer import DERIVED_ATTRIBUTES, Optimizer, rebuild
+from statevar.state.constraints import check_transform
+from statevar.state.construction import completed_names, normalized_axis
+from statevar.state.containers import VarDict, VarList
+from statevar.state.forms import PLAIN, Form
+from statevar.state.module import Module, adopt_members
+from statevar.state.stack import VariableStack
+from statevar.state.stored import presents_another_value, stored_form, write_stored
+from statevar.state.variable import Variable
+from statevar.state.view import VariableView, immutable_entry
 
 _INDEX_ENTRIES = (int, slice, np.ndarray, np.generic, Variable, types.NoneType, types.EllipsisType)
 
@@ -86,7 +84,7 @@ class Decoder(Builder):
         slots = slot_names(cls)
         for name, value in found.items():
             inherited = class_attribute(base, name)
-            if inspect.isdatadescriptor(inherited) and not isinstance(inherited, SpecialAttribute):
+            if inspect.isdatadescriptor(inherited) and not isinstance(inherited, OwnAttribute):
                 raise ValueError(f"a file cannot set the attribute {name} of a {cls.__name__}")
             if name in slots:
                 object.__setattr__(obj, name, value)
@@ -148,7 +146,7 @@ class Decoder(Builder):
         names = completed_names(None if names is None else as_list(names), value.ndim, axis)
         if cls._is_stream and not node["$dtype"].startswith("key<"):
             raise ValueError(f"a {cls.__name__} holds typed keys, not {node['$dtype']}")
-        variable = cls._from_arrays(None, [value], [Layout(axis, names)], _readiness(node, cls))
+        variable = cls._from_arrays(PLAIN, [value], [Layout(axis, names)], _readiness(node, cls))
         has_value = "$value" in node or "$stored" in node
         if has_value and presents_another_value(variable) and not node.get("$raw"):
             self._finishing.append((node, functools.partial(_assign, variable, value)))
@@ -161,7 +159,7 @@ class Decoder(Builder):
         if transform is not None:
             check_transform(transform)
         form = Form.from_skeleton(skeleton, transform)
-        are_plain = all(type(part) is Variable and not part._cell.form for part in parts)
+        are_plain = all(type(part) is Variable and part._form.is_plain for part in parts)
         if issubclass(cls, VariableView) or not are_plain or len(parts) != len(form.labels):
             raise ValueError("$parts must have a plain $variable for each leaf of $structure")
         arrays, layouts = [part.value for part in parts], [part._layout for part in parts]
@@ -194,7 +192,7 @@ class Decoder(Builder):
         ndim, axis = as_list(
             [origin.ndim, origin.batch_axis] if is_as_made else node["$made_for"], 2
         )
-        kept = tuple(map(frozen_entry, entries))
+        kept = tuple(map(immutable_entry, entries))
         made_for = as_int(ndim), None if axis is None else as_int(axis)
         view = cls._over(origin, kept if type(index) is tuple else kept[0], made_for)
         if is_as_made:
@@ -407,4 +405,4 @@ def _adopt_members(module: Module, node: Node, found: dict[str, Any]) -> None:
 
 
 def _assign(variable: Variable, value: Any) -> None:
-    access.write(variable._cell, stored_form(variable, value))
+    write_stored([variable], [stored_form(variable, value)])

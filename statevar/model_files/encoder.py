@@ -14,29 +14,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from statevar.core.attributes import attributes, class_attribute
-from statevar.core.quantities import is_quantity, unit_of
-from statevar.core.settings_key import is_bound_method
-from statevar.core.stack import VariableStack
-from statevar.core.stored import array_variables, is_abstract, presents_another_value, whole_of
-from statevar.core.structure import flatten
-from statevar.core.variable import Variable
-from statevar.core.view import RawView, VariableView
+from statevar._util.attributes import attributes, class_attribute
+from statevar._util.quantities import is_quantity, unit_of
+from statevar._util.settings_key import is_bound_method
+from statevar._util.trees import DICTS, flatten, is_stateful
+from statevar.cells import access
+from statevar.cells.cell import Cell
 from statevar.errors import CheckpointError, ShapeError, StateError
 from statevar.graph.callables import HasRecipe
-from statevar.graph.module import Module
 from statevar.graph.paths import join
-from statevar.graph.trees import DICTS
-from statevar.graph.walk import is_stateful
 from statevar.interop.flax_base import FlaxWrapper
-from statevar.interop.optimizer import DERIVED_ATTRIBUTES, Optimizer
-from statevar.interop.optimizer_settings import OptimizerSettings
 from statevar.model_files import builtin_codecs
 from statevar.model_files.arrays import dtype_name
 from statevar.model_files.codecs import Codec
 from statevar.model_files.names import TRANSFORMS, call_that_made, is_superseded, name_of
 from statevar.model_files.text import MOST_DEPTH
 from statevar.model_files.values import optimizer_fits
+from statevar.optim.optimizer import DERIVED_ATTRIBUTES, Optimizer
+from statevar.optim.state import OptimizerSettings
+from statevar.state.module import Module
+from statevar.state.stack import VariableStack
+from statevar.state.stored import is_abstract, presents_another_value
+from statevar.state.variable import Variable
+from statevar.state.view import RawView, VariableView
 
 Node = dict[str, Any]
 
@@ -63,7 +63,7 @@ class Encoder:
     """One walk of a model. It goes breadth first, so a shared object stands at its shortest path.
 
     Attributes:
-        arrays: The node, path and object of each variable and array. Their values are left out.
+        arrays: The node, path and object of each cell and array. Their values are left out.
         superseded: The names that now mean another class than the model's.
     """
 
@@ -282,7 +282,7 @@ class Encoder:
     def _variable(self, variable: Variable) -> Node:
         if isinstance(variable, RawView):
             raise ValueError("it is the .raw of a variable. Hold that variable itself")
-        name, form = self._class_name(type(variable)), variable._cell.form
+        name, form = self._class_name(type(variable)), variable._form
         if isinstance(variable, VariableView):
             node = self._fields({"$view": name}, origin=variable.origin, index=variable.index)
             if _is_as_made(variable):
@@ -290,26 +290,35 @@ class Encoder:
             else:
                 node["$made_for"] = list(variable._made_for)
             return self._attributes(node, variable)
-        if form is None:
-            node = self._array({"$variable": name}, variable)
-            names = variable.axis_names
-            metadata = {
-                "$batch_axis": variable.batch_axis,
-                "$axis_names": None if names is None else list(names),
-                "$raw": presents_another_value(variable) or None,
-            }
-            node |= {key: value for key, value in metadata.items() if value is not None}
+        if form.is_plain:
+            node = self._cell(name, variable._cells[0])
+            if presents_another_value(variable):
+                node["$raw"] = True
         else:
-            parts = array_variables({"": variable}).values()
-            node = {"$composite": name, "$parts": self._list(parts)}
+            parts = [self._cell(self._class_name(Variable), cell) for cell in variable._cells]
+            node = {"$composite": name, "$parts": parts}
             given = {"structure": form.skeleton(), "constraint": form.transform}
             self._fields(node, **{key: x for key, x in given.items() if x is not None})
-        is_part = whole_of(variable) is not variable
         is_usual = variable.ready_to_trace and variable._ready == variable._ready_by_default
-        if not is_usual and not is_part:
+        if not is_usual:
             is_open = variable._ready is None and variable.ready_to_trace
             node["$ready_to_trace"] = None if is_open else variable.ready_to_trace
         return self._attributes(node, variable)
+
+    def _cell(self, class_name: str, cell: Cell) -> Node:
+        """The node of a plain variable, or of one array of any other."""
+        aval, (batch_axis, names, _) = access.type_of(cell), access.typed(cell).layout
+        node: Node = {
+            "$variable": class_name,
+            "$shape": list(aval.shape),
+            "$dtype": dtype_name(aval.dtype),
+        }
+        if batch_axis is not None:
+            node["$batch_axis"] = batch_axis
+        if names is not None:
+            node["$axis_names"] = list(names)
+        self.arrays.append((node, cell.path_below(self._place.path), cell))
+        return node
 
     def _container(self, obj: Any) -> Node:
         kind, base = type(obj), builtin_codecs.native_base(type(obj))

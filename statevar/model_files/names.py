@@ -13,11 +13,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from statevar.core.containers import VarDict, VarList
-from statevar.core.dtypes import DTYPES
-from statevar.core.variable import Variable
+from statevar._util.dtypes import DTYPES
+from statevar._util.user_code import is_ours
 from statevar.graph.callables import closure_of
-from statevar.graph.module import Module
+from statevar.state.containers import VarDict, VarList
+from statevar.state.module import Module
+from statevar.state.variable import Variable
 
 
 def _names(module: str, names: str) -> frozenset[str]:
@@ -75,7 +76,6 @@ TRUSTED = frozenset().union(
 
 # Public homes of what libraries define in private modules, which move between releases.
 _HOMES = (
-    "statevar",
     "jax.numpy",
     "jax.nn",
     "jax.nn.initializers",
@@ -99,6 +99,8 @@ def name_of(obj: Any) -> str | None:
     if isinstance(obj, type(jnp.float32)):
         return f"jax.numpy.{obj.dtype.name}"
     short = getattr(obj, "__name__", None)
+    if is_ours(obj) and getattr(sys.modules["statevar"], str(short), None) is obj:
+        return f"statevar.{short}"
     for home in _HOMES if isinstance(short, str) else ():
         if getattr(sys.modules.get(home), "__dict__", {}).get(short) is obj:
             return f"{home}.{short}"
@@ -207,7 +209,8 @@ class Names:
     def _classes(self) -> dict[str, set[type]]:
         classes: dict[str, set[type]] = {}
         for cls in _subclasses():
-            classes.setdefault(f"{cls.__module__}.{cls.__qualname__}", set()).add(cls)
+            name = name_of(cls) if is_ours(cls) else None
+            classes.setdefault(name or f"{cls.__module__}.{cls.__qualname__}", set()).add(cls)
         return classes
 
     def is_allowed(self, name: str) -> bool:

@@ -11,13 +11,13 @@ from typing import Any
 
 import jax
 
+from statevar._util.user_code import warn
 from statevar.checkpoints.formats import manifest
 from statevar.checkpoints.snapshot import between_steps
 from statevar.checkpoints.stores import drafts, store_for
 from statevar.checkpoints.stores.failures import explained
 from statevar.checkpoints.stores.files import has_bytes, version_of
 from statevar.checkpoints.stores.locations import PathLike, holds_checkpoint, locate, surviving
-from statevar.core.user_code import warn
 from statevar.errors import CheckpointError
 from statevar.model_files import text as text_format
 from statevar.model_files.codecs import Codec, codecs_in_order
@@ -34,7 +34,6 @@ from statevar.model_files.values import (
     require_values,
     write_values,
 )
-from statevar.pickles import public
 
 FORMAT = "statevar-model"
 VERSION = 1
@@ -45,7 +44,6 @@ _MARK = re.compile(rf"""format["']?\s*:\s*["']?{FORMAT}""")
 _ATTEMPT = re.compile(rf"""attempt["']?\s*:\s*["']?({drafts.PATTERN.pattern})""")
 
 
-@public
 def describe(model: Any, *, codecs: Iterable[Codec] = ()) -> dict[str, Any]:
     """The structure of a model as JSON-ready data: what `save_model` writes to `model.json`.
 
@@ -65,7 +63,6 @@ def describe(model: Any, *, codecs: Iterable[Codec] = ()) -> dict[str, Any]:
     return _document(model, Encoder(codecs_in_order(codecs)), combine=False, weights=True)[0]
 
 
-@public
 def save_model(
     path: PathLike,
     model: Any,
@@ -147,7 +144,6 @@ def _content(document: dict[str, Any], format: str) -> bytes:
     return content
 
 
-@public
 def load_model(path: PathLike, *, allow: Any = (), codecs: Iterable[Codec] = ()) -> Any:
     """Build the model that `save_model` stored. No constructor runs.
 

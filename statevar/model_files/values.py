@@ -9,21 +9,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from statevar._util.dtypes import plain_numbers
+from statevar.cells import access
+from statevar.cells.cell import Cell
 from statevar.checkpoints.regions import aligned_array, raw_bytes
 from statevar.checkpoints.save_restore import load_arrays, save
 from statevar.checkpoints.snapshot import Snapshot
 from statevar.checkpoints.writer import Save
-from statevar.core import access
-from statevar.core.dtypes import plain_numbers
-from statevar.core.stored import array_variables, is_abstract
-from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 from statevar.graph.hidden import expecting_hidden_state
 from statevar.graph.paths import Graph
-from statevar.graph.walk import NODES
-from statevar.interop.optimizer import Optimizer, state_fits
 from statevar.model_files import arrays as array_text
 from statevar.model_files.builtin_codecs import as_int, as_list, as_text
+from statevar.optim.optimizer import Optimizer, state_fits
+from statevar.state.stored import cells_by_path, is_empty
+from statevar.state.variable import Variable
+from statevar.state.walk import NODES
 
 Node = dict[str, Any]
 
@@ -45,38 +46,42 @@ def place_values(
     """Give each node its `$value` or `$stored`. Returns what the `ARRAYS` checkpoint must hold."""
     has_paths = isinstance(model, NODES) and not combine
     with expecting_hidden_state():  # a model file has the variables in plain objects too
-        found = array_variables(Graph(model).variables) if has_paths else {}
-    paths = {variable._cell: path for path, variable in found.items()}
+        found = cells_by_path(Graph(model).variables) if has_paths else {}
+    paths = {cell: path for path, cell in found.items()}
     inline: list[tuple[Node, Any]] = []
     others: dict[str, Any] = {}
     for node, path, obj in arrays:
-        if len(obj.shape) > _MOST_AXES:
+        if len(_type(obj).shape) > _MOST_AXES:
             raise CheckpointError(f"Cannot store '{path}': it has more than {_MOST_AXES} axes.")
-        if isinstance(obj, Variable) and not weights:
+        if isinstance(obj, Cell) and not weights:
             continue
-        if isinstance(obj, Variable) and obj._cell in paths:
-            node["$stored"] = f"{WEIGHTS}/{paths[obj._cell]}"
-        elif combine or (not isinstance(obj, Variable) and obj.size <= _MOST_SETTING_VALUES):
+        if isinstance(obj, Cell) and obj in paths:
+            node["$stored"] = f"{WEIGHTS}/{paths[obj]}"
+        elif combine or (not isinstance(obj, Cell) and obj.size <= _MOST_SETTING_VALUES):
             inline.append((node, obj))
         else:
             # With no dots, the name is its own path in the checkpoint.
             name = path.replace(".", "/") or "value"
             name = f"{name}~{len(others)}" if name in others else name
             node["$stored"], others[name] = f"{ARRAYS}/{name}", obj
-    if combine and (count := sum(obj.size for _, obj in inline)) > MOST_INLINE_VALUES:
+    if combine and (count := sum(_type(obj).size for _, obj in inline)) > MOST_INLINE_VALUES:
         raise CheckpointError(
             f"The model has {count:,} values, and combine=True writes at most "
             f"{MOST_INLINE_VALUES:,} as text. Leave it out to write a folder."
         )
     for node, obj in inline:
-        array = access.read(obj._cell) if isinstance(obj, Variable) else obj
+        array = access.read(obj) if isinstance(obj, Cell) else obj
         node["$value"] = array_text.to_text(np.asarray(plain_numbers(array)))
     return others
 
 
+def _type(obj: Any) -> Any:
+    return access.type_of(obj) if isinstance(obj, Cell) else obj
+
+
 def require_values(arrays: list[tuple[Node, str, Any]]) -> None:
     for _, path, obj in arrays:
-        if isinstance(obj, Variable) and is_abstract(obj):
+        if isinstance(obj, Cell) and is_empty(obj):
             raise CheckpointError(
                 f"Cannot store '{path}': the variable has no value. Assign or restore it, or pass "
                 "weights=False to store the structure alone."
@@ -99,8 +104,8 @@ def write_values(folder: Path, model: Any, has_weights: bool, others: dict[str, 
 
 def _as_variable(obj: Any) -> Variable:
     """NumPy arrays go as bytes, since JAX lacks some of their dtypes and narrows others."""
-    if isinstance(obj, Variable):
-        return Variable(access.read(obj._cell))
+    if isinstance(obj, Cell):
+        return Variable(access.read(obj))
     return Variable(raw_bytes(obj) if isinstance(obj, np.ndarray) else obj)
 
 

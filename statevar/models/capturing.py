@@ -8,27 +8,24 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
-from statevar.core import access
-from statevar.core.arraylike import unwrap
-from statevar.core.attributes import attributes, class_attribute
-from statevar.core.cell import next_serial
-from statevar.core.convert import Placeholder
-from statevar.core.frames import current_trace
-from statevar.core.settings_key import is_bound_method
-from statevar.core.structure import PyTree, Structure, flatten, map_in_order
-from statevar.core.user_code import warn
-from statevar.core.variable import Variable
-from statevar.core.watch import WatchState
+from statevar._util.attributes import attributes, class_attribute
+from statevar._util.settings_key import is_bound_method
+from statevar._util.trees import PyTree, Structure, flatten
+from statevar._util.user_code import warn
+from statevar.cells import access
+from statevar.cells.convert import Placeholder
+from statevar.cells.frames import current_trace
+from statevar.cells.watch_state import WatchState, next_serial
 from statevar.engine.recordings import Recording
 from statevar.errors import TraceError
 from statevar.graph.callables import HasRecipe
 from statevar.graph.filters import Filter, check_filters
 from statevar.graph.flax_filters import is_random_stream
-from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target, join
 from statevar.models.interception import Interceptor, LayerCall, Run, known_as
 from statevar.models.selecting import layer_test, module_tests, selects
-from statevar.pickles import public
+from statevar.state.arraylike import values_in
+from statevar.state.module import Module
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 P = ParamSpec("P")
@@ -37,7 +34,6 @@ R = TypeVar("R")
 Edit = Callable[[str, Any], Any]
 
 
-@public
 def capture(
     fn: Callable[P, R], target: Target, *filters: Filter, edit: Edit | None = None
 ) -> Callable[P, tuple[R, dict[str, list[Any]]]]:
@@ -101,7 +97,7 @@ class _Output(NamedTuple):
         if not recordings:
             yield (self.made,), self.path, self.structure.unflatten(self.leaves)
             return
-        arrays = {recording: access.read_raw(recording) for recording in recordings}
+        arrays = {recording: access.read_held(recording) for recording in recordings}
         if any(isinstance(array, Placeholder) for array in arrays.values()):
             return  # that trace was thrown away, as by `eval_shape`
         for when, index in recordings[0].calls():
@@ -166,7 +162,7 @@ class _Collector(Interceptor):
         return join(self._paths[key], below) if below else self._paths[key]
 
     def _keep(self, path: str, output: PyTree) -> None:
-        leaves, structure = flatten(map_in_order(unwrap, output, (Variable,)))
+        leaves, structure = flatten(values_in(output))
         if current_trace() is not self._started_in[1]:
             leaves = [self._recorded(path, x) if isinstance(x, jax.Array) else x for x in leaves]
         self._outputs.append(_Output(path, next_serial(), structure, leaves))

@@ -8,22 +8,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from statevar.core import access
-from statevar.core.cell import Layout
-from statevar.core.composite import first_arrays
-from statevar.core.construction import first_array
-from statevar.core.forms import Form
-from statevar.core.stored import is_abstract, presents_another_value, transform_of
-from statevar.core.structure import PyTree
-from statevar.core.variable import Variable
-from statevar.core.view import VariableView
+from statevar._util.trees import PyTree, is_stateful
+from statevar.cells import access
+from statevar.cells.cell import Layout
+from statevar.cells.watch import note_read
 from statevar.engine.blueprint import Place, Planner, Planning, run_steps
 from statevar.errors import StateError
-from statevar.graph.module import Module
 from statevar.graph.paths import Graph
-from statevar.graph.variable_attributes import note_attribute_read
-from statevar.graph.walk import is_stateful
 from statevar.models.interception import interceptors
+from statevar.state.construction import first_arrays
+from statevar.state.forms import Form
+from statevar.state.module import Module
+from statevar.state.stored import is_abstract, presents_another_value
+from statevar.state.variable import Variable
+from statevar.state.view import VariableView
 
 T = TypeVar("T")
 
@@ -34,6 +32,8 @@ class NewValue(NamedTuple):
     value: PyTree
     #: Whether that is what it stores, and so passes through no transform or setter.
     is_stored: bool
+    #: Whether it has a new first axis, for the members of a stack.
+    is_stack: bool = False
 
 
 def copy_with(target: T, graph: Graph, new: dict[int, NewValue]) -> T:
@@ -41,11 +41,11 @@ def copy_with(target: T, graph: Graph, new: dict[int, NewValue]) -> T:
     copier = _Copier(graph, new)
     place = copier.plan(target)
     # A shared variable goes on belonging to the original, for messages and for ties.
-    shared = [v._cell for v in graph.variables.values() if id(v) not in new]
-    owners = [cell.owners for cell in shared]
+    shared = [v._watch_state for v in graph.variables.values() if id(v) not in new]
+    owners = [state.owners for state in shared]
     copied: Any = run_steps(copier.steps, None, None)[place]
-    for cell, before in zip(shared, owners, strict=True):
-        cell.owners = before
+    for state, before in zip(shared, owners, strict=True):
+        state.owners = before
     for assign in copier.assignments:
         assign()
     return copied
@@ -72,22 +72,19 @@ class _Copier(Planner):
         self._step(lambda twin: _note_original(twin, module), place)
 
     def _blank_variable(self, variable: Variable) -> Planning:
-        value, is_stored = self._new[id(variable)]
-        note_attribute_read(variable, "trainable")
-        transform_place = yield transform_of(variable)
+        value, is_stored, is_stack = self._new[id(variable)]
+        note_read(variable, "trainable")
+        transform_place = yield variable._form.transform
 
         def make(transform: Any) -> Variable:
-            subject = f"the copy of {variable._cell}"
+            subject = f"the copy of {variable._subject}"
             form = Form.of(value, transform)
-            if form is None:
-                arrays = [first_array(value, None, subject)]
-            else:
-                arrays = first_arrays(
-                    Form(form.structure, None) if is_stored else form, value, None, subject
-                )
+            arrays = first_arrays(form.unconstrained if is_stored else form, value, None, subject)
+            if is_stack:
+                form = form.for_stack([array.aval for array in arrays], 0, variable._subject)
             layouts = _layouts(variable, [array.aval.shape for array in arrays])
             twin = variable._from_arrays(
-                form, arrays, layouts, variable._ready, variable._cell.site
+                form, arrays, layouts, variable._ready, variable._watch_state.site
             )
             if presents_another_value(variable) and not is_stored and not is_abstract(twin):
                 self.assignments.append(lambda: _assign(twin, value))
@@ -110,19 +107,19 @@ def _assign(twin: Variable, value: PyTree) -> None:
         twin.value = value
     except AttributeError as error:
         raise StateError(
-            f"Cannot map {twin._cell}: its class computes .value, and has no setter to undo that. "
-            "Give it one, or leave it out with only=."
+            f"Cannot map {twin._subject}: its class computes .value, and has no setter to undo "
+            "that. Give it one, or leave it out with only=."
         ) from error
 
 
 def _layouts(variable: Variable, shapes: Sequence[tuple[int, ...]]) -> list[Layout]:
     """Batch axes and names carry over if the rank is the same, or a first axis came or went."""
-    parts = variable._cell.parts
-    if len(parts) != len(shapes):
+    cells = variable._cells
+    if len(cells) != len(shapes):
         return [Layout()] * len(shapes)
     layouts = []
-    for part, new in zip(parts, shapes, strict=True):
-        binding = access.typed(part)
+    for cell, new in zip(cells, shapes, strict=True):
+        binding = access.typed(cell)
         old, layout = binding.aval.shape, binding.layout._replace(sharding=None)
         if old and old[1:] == new:
             layouts.append(layout.without_axis(0))

@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import jax
 
 from statevar import _jax
-from statevar.core.attributes import MethodStandIn
-from statevar.core.frames import current_frame, current_trace, under_plain_jax
-from statevar.core.structure import PyTree
+from statevar._util.attributes import MethodStandIn
+from statevar._util.trees import PyTree
+from statevar.cells.frames import current_frame, current_trace, under_plain_jax
 from statevar.engine.capture import uncached
-from statevar.graph.module import Module
+from statevar.state.module import Module
 from statevar.transforms.wrapper import Transformed
 
 Run = Callable[[], PyTree]

@@ -7,28 +7,24 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from statevar.core import access
-from statevar.core.arraylike import unwrap
-from statevar.core.constraints import unconstrained
-from statevar.core.forms import Form, is_inexact
-from statevar.core.quantities import unit_name
-from statevar.core.stored import is_abstract, transform_of
-from statevar.core.structure import PyTree
-from statevar.core.variable import Variable
+from statevar._util import trees
+from statevar._util.quantities import unit_name
+from statevar._util.trees import PyTree, is_stateful
 from statevar.errors import MismatchError, StateError
-from statevar.graph import trees
 from statevar.graph.callables import Function
 from statevar.graph.filters import Filter, select
 from statevar.graph.paths import Graph, Target
-from statevar.graph.walk import is_stateful
 from statevar.models.copies import NewValue, copy_with
-from statevar.pickles import public
+from statevar.state.arraylike import unwrap
+from statevar.state.constraints import unconstrained
+from statevar.state.forms import is_inexact
+from statevar.state.stored import is_abstract
+from statevar.state.variable import Variable
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 T = TypeVar("T")
 
 
-@public
 @api_boundary
 def map_values(fn: Function, target: T, *others: Target, only: Filter | None = None) -> T:
     """A copy of `target` whose variables hold `fn(value, *values of the others)`.
@@ -64,7 +60,7 @@ def map_values(fn: Function, target: T, *others: Target, only: Filter | None = N
 
 def _counterpart(other: Graph, graph: Graph, variable: Variable) -> Variable:
     for path in graph.paths_of(variable):
-        if isinstance(found := other.find(path), _Given) and transform_of(variable) is not None:
+        if isinstance(found := other.find(path), _Given) and variable._form.transform is not None:
             raise StateError(
                 f"The array for {path!r} would be a raw one, but fn gets constrained values. Give "
                 "a target in place of the dict, or change .raw inside sv.temporarily."
@@ -89,11 +85,11 @@ def _mapped(fn: Function, sources: list[Variable]) -> NewValue:
     values = [source.value for source in sources]
     result = apply(*values)
     if result is values[0]:  # a transform and its inverse would round it
-        return NewValue(access.read(sources[0]._cell), is_stored=True)
-    if transform_of(sources[0]) is not None or sources[0].prior is not None:
+        return NewValue(sources[0]._read_stored(), is_stored=True)
+    if sources[0]._form.transform is not None or sources[0].prior is not None:
         if unit_name(result) != unit_name(values[0]):
             raise StateError("fn changed the unit in which the transform or the prior is given.")
-        if transform_of(sources[0]) is not None and _is_narrower(result, values[0]):
+        if sources[0]._form.transform is not None and _is_narrower(result, values[0]):
             return NewValue(_narrow_raw(sources[0], values[0], result), is_stored=True)
     return NewValue(result, is_stored=False)
 
@@ -108,7 +104,7 @@ def _narrow_raw(variable: Variable, old: jax.Array, new: jax.Array) -> jax.Array
     wide = new.astype(old.dtype)
     rounding = jnp.where(new == old.astype(new.dtype), old - wide, 0)
     value = wide + jax.lax.stop_gradient(rounding)
-    return unconstrained(transform_of(variable), value, variable._cell).astype(new.dtype)
+    return unconstrained(variable._form.transform, value, variable._subject).astype(new.dtype)
 
 
 class _Given(Variable):
@@ -121,6 +117,6 @@ def _as_target(other: Target) -> Target:
 
 
 def _abstract_value(variable: Variable) -> PyTree:
-    avals = [access.typed(part).aval for part in variable._cell.parts]
+    avals = variable._stored_types()
     arrays = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-    return jax.eval_shape((variable._cell.form or Form(None, None)).value, arrays)
+    return jax.eval_shape(variable._form.value, arrays)

@@ -5,22 +5,20 @@ from __future__ import annotations
 import jax
 import jax.numpy as jnp
 
-from statevar.core import access
-from statevar.core.constraints import log_jacobian
-from statevar.core.construction import check_prior
-from statevar.core.forms import is_inexact
-from statevar.core.quantities import is_quantity
-from statevar.core.stored import transform_of
-from statevar.core.variable import Variable
+from statevar._util.quantities import is_quantity
+from statevar._util.user_code import is_ours
+from statevar.cells import access
+from statevar.cells.watch import note_read
 from statevar.errors import ShapeError
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
-from statevar.graph.variable_attributes import note_attribute_read
-from statevar.pickles import public
+from statevar.state.constraints import log_jacobian
+from statevar.state.construction import check_prior
+from statevar.state.forms import is_inexact
+from statevar.state.variable import Variable
 from statevar.transforms.wrapper import api_boundary
 
 
-@public
 @api_boundary
 def log_prior(target: Target, *, jacobian: bool = False) -> jax.Array:
     """The sum of `prior.log_prob(value)` over the variables that have a prior, each once.
@@ -42,18 +40,18 @@ def log_prior(target: Target, *, jacobian: bool = False) -> jax.Array:
     for variable in variables(target).values():
         if _has_prior(variable):
             total += _log_density(variable)
-            if jacobian and (transform := transform_of(variable)) is not None:
-                for raw in filter(is_inexact, map(access.read, variable._cell.parts)):
+            if jacobian and (transform := variable._form.transform) is not None:
+                for raw in filter(is_inexact, map(access.read, variable._cells)):
                     total += log_jacobian(transform, raw)
     return total
 
 
 def _has_prior(variable: Variable) -> bool:
-    note_attribute_read(variable, "prior")
-    is_subclass = type(variable).__module__ != "statevar"
+    note_read(variable, "prior")
+    is_subclass = not is_ours(type(variable))
     if variable.prior is None or (is_subclass and not hasattr(variable.prior, "log_prob")):
         return False  # a subclass may mean something else by the name
-    check_prior(variable.prior, variable._cell)
+    check_prior(variable.prior, variable._subject)
     return True
 
 
@@ -64,11 +62,12 @@ def _log_density(variable: Variable) -> jax.Array:
     try:
         densities = variable.prior.log_prob(value)
     except Exception as error:
-        error.add_note(f"The prior of {variable._cell} was given a {type(value).__name__}.")
+        error.add_note(f"The prior of {variable._subject} was given a {type(value).__name__}.")
         raise
     if jnp.size(densities) > variable.size:
         raise ShapeError(
-            f"The prior of {variable._cell} gives densities of the shape {jnp.shape(densities)}, "
-            "more than the variable has elements. Give its parameters the variable's shape."
+            f"The prior of {variable._subject} gives densities of the shape "
+            f"{jnp.shape(densities)}, more than the variable has elements. Give its parameters the "
+            "variable's shape."
         )
     return jnp.sum(densities)

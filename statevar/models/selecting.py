@@ -6,8 +6,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from statevar.core.variable import TrainVar
-from statevar.core.view import RawView, VariableView
 from statevar.errors import StateError
 from statevar.graph import flax_filters
 from statevar.graph.filters import (
@@ -20,16 +18,16 @@ from statevar.graph.filters import (
     select,
     warn_of_idle_filters,
 )
-from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target
-from statevar.graph.variable_attributes import set_trainable
-from statevar.graph.walk import is_container, walk
-from statevar.pickles import public
+from statevar.state.module import Module
+from statevar.state.special_attributes import set_trainable
+from statevar.state.variable import TrainVar
+from statevar.state.view import RawView, VariableView
+from statevar.state.walk import is_container, walk
 
 T = TypeVar("T")
 
 
-@public
 def modules(target: Target, *filters: Filter) -> dict[str, Module]:
     """The modules of `target` by path, each once. The target itself has the empty path.
 
@@ -72,7 +70,6 @@ def layer_test(layer: Any, paths: Sequence[str], given: Any) -> bool:
     return any(ask(given, path, layer) for path in paths)
 
 
-@public
 def freeze(target: T, *filters: Filter) -> T:
     """Stop training the `TrainVar`s that the filters select, and return `target`.
 
@@ -90,7 +87,6 @@ def freeze(target: T, *filters: Filter) -> T:
     return target
 
 
-@public
 def unfreeze(target: T, *filters: Filter) -> T:
     """Train the `TrainVar`s that the filters select again, and return `target`.
 
@@ -123,6 +119,6 @@ def refuse_views(target: Target, action: str) -> None:
     for item, _, _ in walk(target, is_container):
         if isinstance(item, VariableView) and not isinstance(item, RawView):
             raise StateError(
-                f"sv.{action} acts on whole variables, but got a view of {item._cell}. Pass its "
+                f"sv.{action} acts on whole variables, but got a view of {item._subject}. Pass its "
                 "origin, or give that part a variable of its own."
             )

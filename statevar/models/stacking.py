@@ -12,25 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.attributes import attributes
-from statevar.core.forms import Form
-from statevar.core.settings_key import equality_key, settings_key, usual_parts
-from statevar.core.variable import Variable
-from statevar.core.watch import note_read
+from statevar._util.attributes import attributes
+from statevar._util.settings_key import equality_key, settings_key, usual_parts
+from statevar._util.trees import is_stateful
+from statevar.cells import access
+from statevar.cells.watch import note_read
 from statevar.errors import MismatchError
 from statevar.graph.callables import held_by
-from statevar.graph.module import Module
 from statevar.graph.paths import Graph, join
-from statevar.graph.walk import is_stateful
 from statevar.models.copies import NewValue, copy_with
-from statevar.pickles import public
+from statevar.state.module import Module
+from statevar.state.variable import Variable
 from statevar.transforms.wrapper import api_boundary
 
 T = TypeVar("T")
 
 
-@public
 @api_boundary
 def stack_modules(targets: Iterable[T]) -> T:
     """One target whose variables have a new first axis for the members, as `vmap` would make it.
@@ -55,10 +52,9 @@ def stack_modules(targets: Iterable[T]) -> T:
         rows = [graph.variables[path] for graph in graphs]
         is_shared = all(row is variable for row in rows)
         if not is_shared or (is_repeated and not variable._is_stream):
-            stacked = jax.tree.map(lambda *x: jnp.stack(x), *(access.read(v._cell) for v in rows))
-            form = variable._cell.form  # it has its dicts in their order
-            stacked = stacked if form is None else form.stored(jax.tree.leaves(stacked))
-            new[id(variable)] = NewValue(stacked, is_stored=True)
+            columns = zip(*(row._cells for row in rows), strict=True)
+            arrays = [jnp.stack([access.read(cell) for cell in column]) for column in columns]
+            new[id(variable)] = NewValue(variable._form.stored(arrays), True, is_stack=True)
     return copy_with(members[0], graphs[0], new)
 
 
@@ -77,8 +73,8 @@ def _require_alike(first: Graph, other: Graph, number: int) -> None:
 def _description(graph: Graph) -> dict[str, object]:
     found: dict[str, object] = {}
     for path, variable in graph.variables.items():
-        avals = [access.typed(part).aval for part in variable._cell.parts]
-        form = variable._cell.form or Form(None, None)
+        avals = variable._stored_types()
+        form = variable._form
         found[path] = (
             type(variable),
             tuple((aval.shape, aval.dtype) for aval in avals),

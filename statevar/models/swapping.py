@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.arraylike import unwrap
-from statevar.core.cell import Binding, Cell, buffer_lock
-from statevar.core.frames import Frame, current_frame, current_trace, peek
-from statevar.core.stored import as_stored, stored_form, transform_of
-from statevar.core.variable import Variable
-from statevar.core.view import root_of
+from statevar._util.trees import is_stateful
+from statevar.cells import access
+from statevar.cells.cell import Binding, Cell, buffer_lock
+from statevar.cells.frames import Frame, current_frame, current_trace, resolve
+from statevar.cells.plain_jax import IfCached
 from statevar.errors import MismatchError, StateError
 from statevar.graph.paths import Graph, Target
-from statevar.graph.walk import is_container, is_stateful, walk
 from statevar.models.selecting import refuse_views
-from statevar.pickles import public
+from statevar.state.arraylike import unwrap
+from statevar.state.stored import as_stored, cells_of, stored_form, write_stored
+from statevar.state.variable import Variable
+from statevar.state.view import root_of
+from statevar.state.walk import is_container, walk
 
 
-@public
 @contextlib.contextmanager
 def temporarily(target: Target, values: Any = None) -> Iterator[None]:
     """Give the target's variables their old values back after a block. Others keep their writes.
@@ -41,21 +41,21 @@ def temporarily(target: Target, values: Any = None) -> Iterator[None]:
     """
     refuse_views(target, "temporarily")
     graph = Graph(target)
-    cells = [part for variable in graph.variables.values() for part in variable._cell.parts]
+    members = list(graph.variables.values())
     given = {} if values is None else _by_variable(graph, target, values)
-    new = {variable._cell: as_stored(variable, value) for variable, value in given.items()}
+    new = {variable: as_stored(variable, value) for variable, value in given.items()}
     is_eager = current_frame() is None and current_trace() is _jax.EAGER
     # Outside transforms the variables really change, so that steps keep their warm path and other
     # threads see the values. Inside, a frame also lets each lane of a `vmap` have its own.
-    with _restoring(cells) if is_eager else _TemporaryFrame(cells, list(new)):
-        access.write_all(new, new.values())
+    with _restoring(cells_of(members)) if is_eager else _TemporaryFrame(members, new):
+        write_stored(new, new.values())
         yield
 
 
 @contextlib.contextmanager
 def _restoring(cells: list[Cell]) -> Iterator[None]:
     with buffer_lock:
-        old = [access.read_raw(cell) for cell in cells]
+        old = [access.read_held(cell) for cell in cells]
     try:
         yield
     finally:
@@ -65,16 +65,21 @@ def _restoring(cells: list[Cell]) -> Iterator[None]:
 class _TemporaryFrame(Frame):
     commits = False
 
-    def __init__(self, cells: list[Cell], assigned: list[Cell]) -> None:
+    def __init__(self, members: list[Variable], assigned: Iterable[Variable]) -> None:
         super().__init__()
-        self._cells = set(cells)
-        for cell in assigned:
-            for part in cell.parts:  # its old value is never read
-                outer = peek(part, self.parent)
-                self.bindings[part] = Binding(None, outer.aval, outer.layout)
+        for cell in cells_of(assigned):
+            self.bind_unread(cell)
+        self._members = {variable._watch_state for variable in members}
 
     def takes(self, cell: Cell) -> bool:
-        return cell in self._cells
+        return cell.state in self._members
+
+    def bind(self, cell: Cell, writing: bool) -> Binding:
+        if writing and cell not in self.bindings:
+            # Plain JAX may lie around the block. That is no harm unless the old value is used.
+            outer = resolve(cell, False, self.parent, self.outer_trace, IfCached.MARK_STALE)
+            self.bindings[cell] = self.admit(cell, outer)
+        return super().bind(cell, writing)
 
 
 def _by_variable(graph: Graph, target: Target, values: Any) -> dict[Variable, Any]:
@@ -82,7 +87,7 @@ def _by_variable(graph: Graph, target: Target, values: Any) -> dict[Variable, An
     is_dict = isinstance(values, Mapping)
     if isinstance(target, Variable) and not (is_dict and values.keys() == graph.variables.keys()):
         origin = root_of(target)
-        is_constrained = origin is target and transform_of(target) is not None
+        is_constrained = origin is target and target._form.transform is not None
         return {origin: stored_form(target, unwrap(values)) if is_constrained else values}
     found: dict[Variable, Any] = {}
     if _is_nested_target(values):
@@ -122,8 +127,8 @@ def _is_nested_target(values: Any) -> bool:
 def _refuse_unclear_numbers(values: dict[Variable, Any]) -> None:
     """An array comes from `dict_data`, an optimizer or a sampler. A number was typed by hand."""
     for variable, value in values.items():
-        if transform_of(variable) is not None and type(value) in (int, float):
+        if variable._form.transform is not None and type(value) in (int, float):
             raise StateError(
-                f"By path, {variable._cell} is given its raw value, which {value} may not be meant "
-                "as. Assign its .value inside the block, or give an array for the raw value."
+                f"By path, {variable._subject} is given its raw value, which {value} may not be "
+                "meant as. Assign its .value inside the block, or give an array for the raw value."
             )

@@ -10,18 +10,18 @@ from typing import Any
 import graphviz
 
 from statevar import _jax
-from statevar.core.variable import Variable
+from statevar._compat import pickled_as
 from statevar.graph.paths import Target
-from statevar.pickles import pickled_as, public
 from statevar.reports.counts import traits
 from statevar.reports.dataflow.captions import caption
 from statevar.reports.dataflow.folding import folded
 from statevar.reports.dataflow.graph import Dataflow, Node
-from statevar.reports.dataflow.layers import Layer, Structure
+from statevar.reports.dataflow.layers import Anatomy, Layer
 from statevar.reports.dataflow.operations import Call
 from statevar.reports.dataflow.state import short_names
 from statevar.reports.dataflow.tracing import inspect_model
 from statevar.reports.render.tables import printable, size_text
+from statevar.state.variable import Variable
 
 _COLOURS = {
     "input": "#8dd3c7",
@@ -74,7 +74,6 @@ def _installation_explained() -> Iterator[None]:
         raise
 
 
-@public
 def plot_network(
     model: Target,
     *inputs: Any,
@@ -180,7 +179,7 @@ class _Drawing:
     def _edge(self, source: object, target: object, **attrs: str) -> None:
         self._graph.edge(self._ids[id(source)], self._ids[id(target)], **attrs)
 
-    def add_tree(self, structure: Structure, depth: int | None, hide_weights: bool) -> None:
+    def add_tree(self, structure: Anatomy, depth: int | None, hide_weights: bool) -> None:
         self._graph.graph_attr |= {"rankdir": "LR", "ranksep": "0.4", "nodesep": "0.1"}
         drawn: set[int] = set()
         for layer in structure.root.walk():

@@ -13,15 +13,13 @@ import jax
 import numpy as np
 
 from statevar import _jax
+from statevar._compat import pickled_as
+from statevar._util.dtypes import is_key, key_impl_of, key_type
+from statevar.cells import access
+from statevar.cells.cell import Cell, Layout
+from statevar.cells.convert import Placeholder
 from statevar.checkpoints.formats.sources import Entry, Source, open_source, while_unchanged
 from statevar.checkpoints.stores.folders import replace_file
-from statevar.core.cell import Layout
-from statevar.core.convert import Placeholder
-from statevar.core.dtypes import is_key, key_impl_of, key_type
-from statevar.core.forms import Form
-from statevar.core.random import RandomState
-from statevar.core.stored import array_variables, is_abstract, whole_of
-from statevar.core.variable import Parameter, TrainVar, Variable
 from statevar.errors import StateError, TraceError
 from statevar.graph.filters import (
     Filter,
@@ -33,10 +31,18 @@ from statevar.graph.filters import (
     warn_of_idle_filters,
 )
 from statevar.graph.paths import Graph, natural_order
-from statevar.pickles import pickled_as, public
 from statevar.reports.measures import MEASURES, measure
 from statevar.reports.render import spreadsheets
 from statevar.reports.render.tables import Report, Table, natural_bytes, size_text
+from statevar.state.forms import PLAIN, unit_and_rawness
+from statevar.state.random import RandomState
+from statevar.state.stored import (
+    cells_by_path,
+    is_computed_from,
+    is_empty,
+    variable_of,
+)
+from statevar.state.variable import Parameter, TrainVar, Variable
 
 Column = Callable[[str, np.ndarray], Any]
 
@@ -71,7 +77,6 @@ class Statistics(Report):
         return Table.of(self.columns, self.rows)
 
 
-@public
 def stats(
     target_or_path: Any,
     *filters: Filter,
@@ -162,31 +167,40 @@ def _description(
 
 def describe_entry(entry: Entry) -> dict[str, Any]:
     nbytes = entry.nbytes if entry.is_numeric else None
-    return _description(entry.path, entry.kind, entry.shape, entry.dtype, nbytes)
+    unit, is_constrained = unit_and_rawness(entry.meaning)
+    kind = _kind(entry.kind, unit, is_raw=is_constrained or entry.is_raw)
+    return _description(entry.path, kind, entry.shape, entry.dtype, nbytes)
 
 
 def _live(target: Any, filters: Sequence[Filter]) -> Iterator[_Item]:
     """A structured variable has a row for each of its arrays."""
-    for path, array in array_variables(select(Graph(target), filters)).items():
-        whole = whole_of(array)
-        form = whole._cell.form or Form(None, None)
-        unit = form.units[whole._cell.parts.index(array._cell)]
-        kind = type(whole).__name__ + (f" in {unit}" if unit else "")
-        like = whole if form.structure is None else array  # a transform may change the shape
-        description = _description(path, kind, like.shape, str(like.dtype), array.nbytes)
-        has_numbers = not is_key(array.dtype) and not is_abstract(array)
-        yield _Item(description, functools.partial(_on_host, array, form) if has_numbers else None)
-
-
-def _on_host(variable: Variable, form: Form) -> np.ndarray:
-    value = form.presented(variable.value)
-    if isinstance(value, _jax.Tracer):
-        raise TraceError(
-            f"sv.stats needs the value of {variable._cell}. Call it outside transforms."
+    for path, cell in cells_by_path(select(Graph(target), filters)).items():
+        variable, stored = variable_of(cell), access.type_of(cell)
+        form = variable._form
+        kind = _kind(type(variable).__name__, form.units[variable._cells.index(cell)])
+        like = variable if form.structure is None else stored  # a transform may change the shape
+        nbytes = stored.size * stored.dtype.itemsize
+        description = _description(path, kind, like.shape, str(like.dtype), nbytes)
+        has_numbers = not is_key(stored.dtype) and not is_empty(cell)
+        yield _Item(
+            description, functools.partial(_on_host, variable, cell) if has_numbers else None
         )
+
+
+def _kind(class_name: str | None, unit: str, is_raw: bool = False) -> str | None:
+    words = [class_name, f"in {unit}" if unit else "", "(raw)" if is_raw else ""]
+    return " ".join(filter(None, words)) or None
+
+
+def _on_host(variable: Variable, cell: Cell) -> np.ndarray:
+    value = (
+        variable.value if is_computed_from(cell) else variable._form.presented(access.read(cell))
+    )
+    if isinstance(value, _jax.Tracer):
+        raise TraceError(f"sv.stats needs the value of {cell}. Call it outside transforms.")
     if not value.is_fully_addressable and not value.is_fully_replicated:
         raise StateError(
-            f"Parts of {variable._cell} are on other hosts. Save a checkpoint, and pass its path."
+            f"Parts of {cell} are on other hosts. Save a checkpoint, and pass its path."
         )
     # JAX keeps the host copy that it makes of an array for as long as that array lives.
     is_on_host = [device.platform for device in value.devices()] == ["cpu"]
@@ -231,4 +245,4 @@ def _stand_in(entry: Entry) -> Variable:
     with jax.enable_x64(True):
         value = Placeholder(jax.ShapeDtypeStruct(entry.shape, dtype))
     value.reason = "a filter on a file sees only its path, class, shape and dtype"
-    return next(known, Variable)._from_arrays(None, [value], [Layout()], None)
+    return next(known, Variable)._from_arrays(PLAIN, [value], [Layout()], None)

@@ -9,16 +9,15 @@ import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from statevar.core.variable import Variable
+from statevar._compat import pickled_as
 from statevar.graph.paths import Target
-from statevar.graph.variable_attributes import is_frozen
-from statevar.pickles import pickled_as, public
 from statevar.reports.counts import amount, traits
 from statevar.reports.dataflow.graph import Dataflow, Node
-from statevar.reports.dataflow.layers import Layer, Structure
+from statevar.reports.dataflow.layers import Anatomy, Layer
 from statevar.reports.dataflow.operations import Call
 from statevar.reports.dataflow.tracing import inspect_model
 from statevar.reports.render.tables import Report, Table, cell_text, natural_bytes
+from statevar.state.variable import Variable, is_frozen
 
 _HEADER = ("Layer (type)", "Output Shape", "Param #", "FLOPs", "Previous Layer")
 _FLOPS_COLUMN = _HEADER.index("FLOPs")
@@ -127,7 +126,6 @@ class Summary(Report):
         return lines + described
 
 
-@public
 def summary(
     model: Target,
     *inputs: Any,
@@ -186,7 +184,6 @@ def summary(
     )
 
 
-@public
 def print_summary(
     model: Target,
     *inputs: Any,
@@ -251,7 +248,7 @@ def _count(variables: Iterable[Variable]) -> int:
 
 
 def _holdings(
-    structure: Structure, flow: Dataflow | None, depth: int | None
+    structure: Anatomy, flow: Dataflow | None, depth: int | None
 ) -> dict[Call | Layer, list[Layer]]:
     """The layers whose variables each row stands for. Of two rows, the earlier here counts them."""
     holdings: dict[Call | Layer, list[Layer]] = {}

@@ -9,10 +9,10 @@ from typing import Any, Self
 import jax
 
 from statevar import _jax
-from statevar.core.attributes import MISSING
-from statevar.core.convert import is_numeric
-from statevar.core.frames import current_frame, current_trace
-from statevar.core.user_code import warn
+from statevar._util.attributes import MISSING
+from statevar._util.user_code import warn
+from statevar.cells.convert import is_numeric
+from statevar.cells.frames import current_frame, current_trace
 from statevar.engine.arguments import Args, Kwargs, Split, Static, mark_static
 from statevar.errors import StateError, TraceError
 from statevar.graph.callables import Function, parameter_names

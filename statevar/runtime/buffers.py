@@ -1,4 +1,4 @@
-"""The forms in which compiled steps keep values between calls, unseen by users.
+"""The holders in which compiled steps keep values between calls, unseen by users.
 
 Each has an attribute `array`, which a step reads its input from and stores its result to.
 """
@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 
 from statevar import _jax
-from statevar.core.cell import Cell, Holder
-from statevar.core.convert import Placeholder
+from statevar.cells.cell import Cell, Holder
+from statevar.cells.convert import Placeholder
 from statevar.runtime.pack_math import unstack
 
 
@@ -44,7 +44,7 @@ class Owned(Holder):
 
     def release(self) -> None:
         lent.discard(self)
-        del self.array  # programs hold on to this until their next run
+        self.array = None  # type: ignore[assignment]  # programs hold on to this until their next run
 
 
 #: The holders whose arrays have been read since they were last updated.
@@ -82,7 +82,7 @@ _unstack = jax.jit(unstack)
 class Pack:
     """Small variables of one type, stacked so that they are dispatched as one array.
 
-    Making one moves the cells into it: each then holds a `Row`.
+    Making one moves the cells into it: each then holds a `PackRow`.
 
     Attributes:
         members: The cell of each row. A cell holds its pack, so these are weak.
@@ -98,13 +98,13 @@ class Pack:
         self.members = tuple(map(weakref.ref, cells))
         self.intact = False  # an interrupt in the loop must not leave a pack that passes for whole
         for position, cell in enumerate(cells):
-            cell.replace(Row(self, position))
+            cell.replace(PackRow(self, position))
         self.intact = True
 
     @staticmethod
     def holding(cell: Cell) -> Pack | None:
         value = cell.value
-        return value.pack if isinstance(value, Row) and value.pack.intact else None
+        return value.pack if isinstance(value, PackRow) and value.pack.intact else None
 
     def cut(self) -> Sequence[jax.Array]:
         """Cut out all rows in one call, since whoever reads one often reads the rest."""
@@ -114,7 +114,7 @@ class Pack:
         return rows
 
 
-class Row(Holder):
+class PackRow(Holder):
     """The value of a variable that lives in a pack."""
 
     __slots__ = ("pack", "position")

@@ -11,16 +11,16 @@ from typing import Any
 import jax
 
 from statevar import _jax
-from statevar.core.cell import Cell
-from statevar.core.frames import binding_of, note_in_place
+from statevar.cells.cell import Cell
+from statevar.cells.frames import binding_of, note_in_place
+from statevar.cells.watch_state import HasWatchState
 from statevar.engine.arguments import ById, Split
 from statevar.engine.capture import StagingFrame, commit, named, read_all, stage
 from statevar.engine.changes import ModeChange, change_modes
-from statevar.engine.watching.guards import Guards, Reason, accepting_own_changes
-from statevar.engine.watching.places import Guard
-from statevar.engine.watching.running import listing_code
 from statevar.graph.callables import Function, Recipe, function_name, is_method
-from statevar.graph.walk import STATEFUL, birth
+from statevar.guards.checking import Guards, Reason, accepting_own_changes
+from statevar.guards.places import Guard
+from statevar.guards.running import listing_code
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.executable import StaleConfig
 from statevar.runtime.jit_options import JitOptions, argument_shardings, as_placed
@@ -76,9 +76,16 @@ class CachedTrace:
             self.returns_none = False
         self._options = JitOptions.of(recipe, split, blueprint)
 
+        self._resizable = frame.overwritten.difference(self._staged.reads)
+        self._resizable.intersection_update(self._staged.writes)
         observations = list(frame.observations.values())
         self.guards = Guards(
-            run, observations, frame.types, [*given, *outer], lambda reason: evict(me(), reason)
+            run,
+            observations,
+            frame.types,
+            self._resizable,
+            [*given, *outer],
+            lambda reason: evict(me(), reason),
         )
         used = [*held, *frame.types, *(observation.owner for observation in observations)]
         self.is_reusable = not any(map(_belongs_to_a_trace, (*used, *self._staged.closure)))
@@ -94,7 +101,12 @@ class CachedTrace:
     def compiled(self) -> Program:
         if self.program is None:
             self.program = Program(
-                self._staged, self._fingerprint, self.config, self._name, self._options
+                self._staged,
+                self._fingerprint,
+                self.config,
+                self._name,
+                self._options,
+                resizes=bool(self._resizable),
             )
         return self.program
 
@@ -143,8 +155,8 @@ def _objects_given(fn: Function, split: Split) -> list[object]:
 
 
 def _belongs_to_a_trace(obj: object) -> bool:
-    if isinstance(obj, STATEFUL):
-        return birth(obj).home is not None
+    if isinstance(obj, HasWatchState):
+        return obj._watch_state.home is not None
     return isinstance(obj, _jax.Tracer) or (isinstance(obj, Cell) and obj.home is not None)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator
 
 import jax
 
-from statevar.core.cell import Cell
-from statevar.core.user_code import warn
+from statevar._util.user_code import warn
+from statevar.cells.cell import Cell
 from statevar.errors import TraceError
-from statevar.runtime.buffers import KeyData, Owned, Row
+from statevar.runtime.buffers import KeyData, Owned, PackRow
 
 _FIX = "Return the value from jax.experimental.io_callback, and assign it in the step."
 
@@ -36,4 +36,4 @@ def watching_callbacks(reads: Collection[Cell], writes: Collection[Cell]) -> Ite
 def _contents(cell: Cell) -> object:
     """It stays the same object when the variable is only read."""
     value = cell.value
-    return value.array if isinstance(value, Owned | KeyData | Row) else value
+    return value.array if isinstance(value, Owned | KeyData | PackRow) else value

@@ -1,4 +1,4 @@
-"""Tying an executable's ports to variables, and keeping each value in the form its port needs."""
+"""Tying an executable's ports to variables, and keeping each value as its port needs it."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ import jax
 import jax.numpy as jnp
 
 from statevar import _jax
-from statevar.core.cell import Cell, buffer_lock
-from statevar.core.convert import Placeholder
-from statevar.core.dtypes import plain_numbers
+from statevar._util.dtypes import plain_numbers
+from statevar.cells import plain_jax
+from statevar.cells.cell import Cell, buffer_lock
+from statevar.cells.convert import Placeholder
 from statevar.engine.capture import Staged
 from statevar.runtime.buffers import (
     FirstKey,
     KeyData,
     Owned,
     Pack,
+    PackRow,
     Restacked,
-    Row,
     lent,
     plain_array,
 )
-from statevar.runtime.ports import Form, Port, Use, choose_ports
+from statevar.runtime.ports import Access, Carrier, Port, choose_ports
 from statevar.runtime.settings import settings
 
 #: Where packing has been measured to pay. `benchmarks/device.py` measures it on others.
@@ -33,7 +34,7 @@ PACKING_PLATFORMS = ("cpu",)
 
 
 class Address(NamedTuple):
-    """Where an array is: `getattr(holder, name)`. In this form, C code can fetch and store all."""
+    """Where an array is: `getattr(holder, name)`. This way, C code can fetch and store all."""
 
     holder: object
     name: str = "array"
@@ -47,11 +48,12 @@ class Connection(NamedTuple):
     members: tuple[weakref.ref[Cell], ...]
 
     def prepare(self) -> Address:
-        """Put the values into the port's form, and say where its array is from now on."""
+        """Put the values into the port's carrier, and say where its array is from now on."""
         port, cells, members = self
-        for cell in cells if port.outputs else ():
-            cell.thaw()
-        if port.form is Form.PACK:
+        if port.outputs:
+            for cell in cells:
+                plain_jax.before_new_value(cell)
+        if port.carrier is Carrier.PACK:
             pack = Pack.holding(cells[0])
             if pack is not None and pack.members == members:
                 return Address(pack)
@@ -61,9 +63,9 @@ class Connection(NamedTuple):
         (cell,) = cells
         value = cell.value
         if isinstance(value, Placeholder) and not port.inputs:  # it needs no value to be written
-            is_key = port.form is Form.KEY_DATA
+            is_key = port.carrier is Carrier.KEY_DATA
             return Address(FirstKey(cell, port.dtype)) if is_key else Address(cell, "value")
-        if port.form is Form.KEY_DATA:
+        if port.carrier is Carrier.KEY_DATA:
             if not isinstance(value, KeyData):
                 cell.replace(KeyData(plain_numbers(plain_array(cell)), port.dtype))
         elif port.is_donated:
@@ -71,7 +73,9 @@ class Connection(NamedTuple):
                 holder = Owned(plain_array(cell))
                 lent.add(holder)  # whoever assigned the array may still have it
                 cell.replace(holder)
-        elif port.outputs or not isinstance(value, Owned | Row):  # a reader leaves those in place
+        elif port.outputs or not isinstance(
+            value, Owned | PackRow
+        ):  # a reader leaves those in place
             cell.replace(plain_array(cell))
             return Address(cell, "value")
         return Address(cell.value)
@@ -112,12 +116,12 @@ def _reading_through_packs(connections: list[Connection]) -> list[Connection]:
         for port, (cell,), _ in found:
             row = cell.value.position
             inputs[row], cells[row] = port.inputs[0], cell
-        port = Port(Form.PACK, tuple(inputs), (), pack.array.dtype, None)
+        port = Port(Carrier.PACK, tuple(inputs), (), pack.array.dtype, None)
         kept.append(Connection(port, cells, pack.members))
     return kept
 
 
-def _uses(staged: Staged) -> dict[Cell, Use]:
+def _uses(staged: Staged) -> dict[Cell, Access]:
     inputs = {item: i for i, item in enumerate(staged.closure) if isinstance(item, Cell)}
     outputs = {cell: i for i, cell in enumerate(staged.writes)}
     input_vars, uses = staged.jaxpr.invars, {}
@@ -127,7 +131,7 @@ def _uses(staged: Staged) -> dict[Cell, Use]:
         new: Any = staged.write_avals[outputs[cell]] if cell in outputs else None
         is_updated = old is not None and new is not None and _type_of(new) == _type_of(old)
         aval = old if is_updated or new is None else new
-        uses[cell] = Use(
+        uses[cell] = Access(
             inputs.get(cell), outputs.get(cell), aval, is_updated, cell.layout.sharding
         )
     return uses

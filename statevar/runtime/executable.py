@@ -17,7 +17,7 @@ import jax
 from statevar import _jax
 from statevar.runtime import pack_math
 from statevar.runtime.jit_options import JitOptions
-from statevar.runtime.ports import Form, Port
+from statevar.runtime.ports import Carrier, Port
 
 _MOST_SHARED = 128
 
@@ -39,8 +39,7 @@ class StaleConfig(Exception):
     """JAX wants to trace again, so its configuration may not be the one we traced under.
 
     Comparing configurations would cost a warm call more than all else that it does. JAX's dispatch
-    compares them anyway, and this is how we learn that it found a difference. It is also raised
-    if JAX wants to compile again, as for arguments on other devices, which must not hold the lock.
+    compares them anyway, and this is how we learn that it found a difference.
     """
 
 
@@ -59,11 +58,6 @@ def retrace_allowed() -> Iterator[None]:
         yield
     finally:
         _thread.retrace_allowed = before
-
-
-def require_permission() -> None:
-    if not _thread.retrace_allowed:
-        raise StaleConfig
 
 
 _shared: collections.OrderedDict[Hashable, jax.stages.Wrapped] = collections.OrderedDict()
@@ -92,18 +86,19 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> jax.stages.Wr
     first_argument = first_port + len(read)
 
     def step(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        require_permission()
+        if not _thread.retrace_allowed:
+            raise StaleConfig
         closure: dict[int | None, jax.Array] = {}
         closure.update(zip(signature.constant_inputs, arrays, strict=False))
         input_packs: dict[Any, jax.Array] = {}
         for port, array in zip(read, arrays[first_port:], strict=False):
             closure.update(zip(port.inputs, _values_in(port, array), strict=True))
-            if port.form is Form.PACK and port.outputs:
+            if port.carrier is Carrier.PACK and port.outputs:
                 input_packs[port.inputs] = array
         closure.pop(None, None)  # the rows of a pack that are not needed
         inputs = [closure[i] for i in range(len(closure))] + list(arrays[first_argument:])
 
-        output_packs = [port.outputs for port in written if port.form is Form.PACK]
+        output_packs = [port.outputs for port in written if port.carrier is Carrier.PACK]
         results = pack_math.evaluate(jaxpr, inputs, input_packs, output_packs)
         state = [_array_for(port, results) for port in written]
         first_output = sum(len(port.outputs) for port in written)
@@ -119,14 +114,14 @@ def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> jax.stages.Wr
 
 
 def _values_in(port: Port, array: jax.Array) -> Sequence[jax.Array]:
-    if port.form is Form.PACK:
+    if port.carrier is Carrier.PACK:
         # Otherwise each row's users become a kernel of their own, and compiling takes far longer.
         return jax.lax.optimization_barrier(pack_math.unstack(array))
-    if port.form is Form.KEY_DATA:
+    if port.carrier is Carrier.KEY_DATA:
         return [jax.random.wrap_key_data(array, dtype=port.dtype)]
     return [array]
 
 
 def _array_for(port: Port, results: pack_math.Results) -> jax.Array:
-    value = results[port.outputs if port.form is Form.PACK else port.outputs[0]]
-    return jax.random.key_data(value) if port.form is Form.KEY_DATA else value
+    value = results[port.outputs if port.carrier is Carrier.PACK else port.outputs[0]]
+    return jax.random.key_data(value) if port.carrier is Carrier.KEY_DATA else value

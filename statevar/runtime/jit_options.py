@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 from jax.sharding import Sharding
 
-from statevar.core.structure import PyTree
+from statevar._util.trees import PyTree
 from statevar.engine.arguments import Split, Static, as_tuple, entry_for_each_leaf
 from statevar.engine.blueprint import Blueprint
 from statevar.graph.callables import Function, Recipe, parameter_names

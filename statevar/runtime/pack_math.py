@@ -1,6 +1,6 @@
 """Doing elementwise work on a whole pack at once, where each of its rows has the same formula.
 
-An optimizer's update is the usual case. Row by row, it costs XLA a slice and a kernel for each
+An optimizer's update is the usual case. PackRow by row, it costs XLA a slice and a kernel for each
 variable, both to compile and to run.
 
 A *column* is one of the jaxpr's values for each row of a pack, such as the new first moments of 16

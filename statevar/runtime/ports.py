@@ -16,7 +16,7 @@ from jax.sharding import Sharding
 
 from statevar import _jax
 from statevar._jax import jaxprs
-from statevar.core.dtypes import is_key
+from statevar._util.dtypes import is_key
 from statevar.runtime import pack_math
 
 # Measured on CPU; docs/performance.md gives the reasons.
@@ -29,11 +29,13 @@ PACK_FROM_COUNT = 48
 PACK_LENGTH = 16
 FEWEST_OF_ONE_FORMULA = 8
 
-#: Some variables, as positions in a list of `Use`s.
+#: Some variables, as positions in a list of `Access`s.
 Group: TypeAlias = list[int]
 
 
-class Form(enum.Enum):
+class Carrier(enum.Enum):
+    """What kind of array carries a port's values."""
+
     PLAIN = enum.auto()
     KEY_DATA = enum.auto()
     PACK = enum.auto()
@@ -42,7 +44,7 @@ class Form(enum.Enum):
 class Port(NamedTuple):
     """One array that goes in or out of the executable, for one variable or a pack of them."""
 
-    form: Form
+    carrier: Carrier
     #: The positions of its variables among the jaxpr's inputs, or () if it is only written.
     #: A pack that is only read has None for the rows that are not needed.
     inputs: tuple[int | None, ...]
@@ -53,7 +55,7 @@ class Port(NamedTuple):
     is_donated: bool = False
 
 
-class Use(NamedTuple):
+class Access(NamedTuple):
     """How a jaxpr uses one variable."""
 
     #: Its positions among the inputs and the outputs, if it is read and if it is written.
@@ -70,29 +72,31 @@ class Use(NamedTuple):
 
 
 def choose_ports(
-    jaxpr: _jax.Jaxpr, uses: Sequence[Use], may_donate: bool, may_pack: bool
+    jaxpr: _jax.Jaxpr, uses: Sequence[Access], may_donate: bool, may_pack: bool
 ) -> list[tuple[Port, Group]]:
     """The ports, each with its variables. Those that are written come first."""
-    chosen: list[tuple[Form, Group]] = []
+    chosen: list[tuple[Carrier, Group]] = []
     small: dict[_jax.Aval, Group] = collections.defaultdict(list)
     for i, use in enumerate(uses):
         if is_key(use.aval.dtype):
-            chosen.append((Form.KEY_DATA, [i]))
+            chosen.append((Carrier.KEY_DATA, [i]))
         elif may_pack and _fits_in_a_pack(use):
             small[use.aval].append(i)
         else:
-            chosen.append((Form.PLAIN, [i]))
+            chosen.append((Carrier.PLAIN, [i]))
     for group in _packs(jaxpr, uses, list(small.values())):
-        chosen.append((Form.PACK if len(group) > 1 else Form.PLAIN, group))
-    sizes = [uses[i].nbytes for form, (i, *_) in chosen if _can_donate(form, uses[i])]
+        chosen.append((Carrier.PACK if len(group) > 1 else Carrier.PLAIN, group))
+    sizes = [uses[i].nbytes for carrier, (i, *_) in chosen if _can_donate(carrier, uses[i])]
     donates = may_donate and _donation_pays(jaxpr, sizes)
-    ports = [(_port(form, [uses[i] for i in group], donates), group) for form, group in chosen]
+    ports = [
+        (_port(carrier, [uses[i] for i in group], donates), group) for carrier, group in chosen
+    ]
     return sorted(ports, key=lambda pair: not pair[0].outputs)
 
 
-def _can_donate(form: Form, use: Use) -> bool:
+def _can_donate(carrier: Carrier, use: Access) -> bool:
     """A key that was read shares its data, and packs are too few to gain by it."""
-    return use.is_updated and form is Form.PLAIN
+    return use.is_updated and carrier is Carrier.PLAIN
 
 
 def _donation_pays(jaxpr: _jax.Jaxpr, sizes: list[int]) -> bool:
@@ -106,19 +110,19 @@ def _donation_pays(jaxpr: _jax.Jaxpr, sizes: list[int]) -> bool:
     return not is_slight or jaxprs.bytes_computed(jaxpr) < most_work
 
 
-def _fits_in_a_pack(use: Use) -> bool:
+def _fits_in_a_pack(use: Access) -> bool:
     is_small = 0 < use.nbytes <= PACK_UP_TO_BYTES
     return use.is_updated and is_small and use.sharding is None and pack_math.can_stack(use.aval)
 
 
-def _port(form: Form, members: list[Use], donates: bool) -> Port:
+def _port(carrier: Carrier, members: list[Access], donates: bool) -> Port:
     inputs = tuple(use.input for use in members if use.input is not None)
     outputs = tuple(use.output for use in members if use.output is not None)
-    is_donated = donates and _can_donate(form, members[0])
-    return Port(form, inputs, outputs, members[0].aval.dtype, members[0].sharding, is_donated)
+    is_donated = donates and _can_donate(carrier, members[0])
+    return Port(carrier, inputs, outputs, members[0].aval.dtype, members[0].sharding, is_donated)
 
 
-def _packs(jaxpr: _jax.Jaxpr, uses: Sequence[Use], by_type: list[Group]) -> Iterator[Group]:
+def _packs(jaxpr: _jax.Jaxpr, uses: Sequence[Access], by_type: list[Group]) -> Iterator[Group]:
     """Cut groups of one type into packs, or into single variables if there are too few."""
     if sum(len(group) for group in by_type if len(group) > 1) >= PACK_FROM_COUNT:
         groups, length = list(_by_formula(jaxpr, uses, by_type)), PACK_LENGTH
@@ -129,7 +133,9 @@ def _packs(jaxpr: _jax.Jaxpr, uses: Sequence[Use], by_type: list[Group]) -> Iter
             yield group[start : start + length]
 
 
-def _by_formula(jaxpr: _jax.Jaxpr, uses: Sequence[Use], groups: Iterable[Group]) -> Iterator[Group]:
+def _by_formula(
+    jaxpr: _jax.Jaxpr, uses: Sequence[Access], groups: Iterable[Group]
+) -> Iterator[Group]:
     """Split the groups so that `pack_math` can update whole packs."""
     written = {i: use.output for i, use in enumerate(uses) if use.output is not None}
     signatures = dict(zip(written, pack_math.signatures(jaxpr, [*written.values()]), strict=True))

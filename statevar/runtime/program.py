@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import collections
-import types
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import Any
 
 import jax
 import numpy as np
 
 from statevar import _jax
-from statevar.core.cell import Cell, Holder, buffer_lock, epochs
-from statevar.core.convert import Placeholder
-from statevar.core.dtypes import key_data_shape, plain_numbers
-from statevar.core.signals import OutsideTransforms, Uninterrupted
+from statevar._util.dtypes import key_data_shape, plain_numbers
+from statevar._util.signals import Uninterrupted
+from statevar.cells.cell import Cell, Holder, buffer_lock, exhaust
+from statevar.cells.convert import Placeholder
+from statevar.cells.watch_state import epochs
 from statevar.engine.capture import Staged, commit
 from statevar.runtime.buffers import KeyData, Owned, lent, plain_array, take_back
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.connections import Address, connect
 from statevar.runtime.executable import (
     Signature,
-    require_permission,
     retrace_allowed,
     shared_executable,
 )
 from statevar.runtime.jit_options import JitOptions
-from statevar.runtime.ports import Form
-
-#: Runs an iterator to its end in C. Python handles signals between bytecodes, so never in there.
-_exhaust = collections.deque[Any](maxlen=0).extend
+from statevar.runtime.ports import Carrier
 
 
 class Program:
@@ -43,7 +37,11 @@ class Program:
         config: object,
         name: str,
         options: JitOptions,
+        *,
+        resizes: bool,
     ) -> None:
+        """`resizes` says that a variable may have any batch size before a run replaces it."""
+        self._resizes = resizes
         self._has_callbacks = fingerprint.has_callbacks
         self._reads, self._writes = staged.reads, staged.writes
         connections = connect(staged, may_tune=not self._has_callbacks)
@@ -57,10 +55,10 @@ class Program:
         key = None if fingerprint.key is None else (fingerprint.key, config)
         self.executable = shared_executable(staged.jaxpr, signature, name, key)
 
-        #: Whether a run is known to leave every variable's type and sharding as they were.
-        self._types_are_stable = False
-        #: Types are stable and nothing is donated, so a signal handler can do no harm.
-        self._can_use_fast_path = False
+        #: The placements of arguments for which a run is known to compile nothing, and to leave
+        #: every variable's type and sharding as they were.
+        self._settled: list[object] = []
+        self._is_compiled = False
         #: The epoch of the holders for which the addresses below were worked out.
         self._prepared_at: int | None = None
         #: The holders and the names of the addresses, apart, as `map(getattr, ...)` takes them.
@@ -68,53 +66,74 @@ class Program:
         self._owned: frozenset[Owned] = frozenset()
 
     def run(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
-        """Update the variables, and give the function's output arrays."""
-        if self._can_use_fast_path:
-            with buffer_lock:
-                if self._prepared_at == epochs.holders:
-                    results = iter(self.executable(*map(getattr, *self._sources), *arguments))
-                    _exhaust(map(setattr, *self._sinks, results))
-                    return [*results]
+        """Update the variables, and give the function's output arrays.
+
+        Raises:
+            StaleConfig: If JAX wants to trace again. Nothing has changed then.
+        """
         if self._has_callbacks:
             return self._run_with_callbacks(arguments)
+        placement = _jax.placement(arguments) if arguments else None
+        if placement not in self._settled:
+            return self._run_and_settle(arguments, placement)
+        if not self._donated and not self._resizes:
+            with buffer_lock:
+                if self._prepared_at == epochs.holders:
+                    # `_dispatch`, spelled out. The old values stay valid until all are replaced
+                    # at once, so a signal handler may come at any time.
+                    results = iter(self.executable(*map(getattr, *self._sources), *arguments))
+                    exhaust(map(setattr, *self._sinks, results))
+                    return [*results]
         # JAX may run Python, and so a signal handler, between donating the inputs and returning.
         with Uninterrupted(), buffer_lock:
-            try:
-                if self._donated and (jax.debug_nans.value or jax.debug_infs.value):
-                    return self._run_on_copies(arguments)
-                outputs = self._dispatch(arguments)
-            except Exception:
-                self._mark_lost()
-                raise
-            if not self._types_are_stable:
-                self._types_are_stable = self._adopt_types()
-                self._can_use_fast_path = self._types_are_stable and not self._donated
+            outputs = self._dispatch_or_recover(arguments)
+            if self._resizes:
+                self._adopt_types()
             return outputs
 
     def run_first(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
         """Run, letting JAX trace. The caller has checked that JAX's configuration is ours."""
-        self._types_are_stable = self._can_use_fast_path = False
+        self._settled = []
         with retrace_allowed():
-            if not self._has_callbacks:
-                self._compile(arguments)
             return self.run(arguments)
 
-    def _compile(self, arguments: Sequence[object]) -> None:
-        """Fill JAX's caches beforehand, so that the steps of other threads need not wait."""
+    def _run_and_settle(self, arguments: Sequence[object], placement: object) -> list[jax.Array]:
+        """A run that may have to compile, and may move variables to other devices."""
         with Uninterrupted(), buffer_lock:
             self._prepare()
-            types = [*map(_type_of, map(getattr, *self._sources))]
-        with OutsideTransforms():
-            self.executable.lower(*types, *arguments).compile()
+            before = self._source_types()
+        if not self._is_compiled:
+            # This fills JAX's caches without the lock, so the steps of other threads need not wait.
+            self.executable.lower(*before, *arguments).compile()
+        with Uninterrupted(), buffer_lock:
+            outputs = self._dispatch_or_recover(arguments)
+            has_moved = self._source_types() != before
+            if self._adopt_types() and not has_moved:
+                self._settled.append(placement)
+            else:
+                self._settled = []
+        return outputs
+
+    def _source_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [_type_of(array) for array in map(getattr, *self._sources)]
 
     def run_with(self, compiled: jax.stages.Compiled) -> None:
-        """Use what was compiled from `lower` in place of the jitted function."""
+        """Access what was compiled from `lower` in place of the jitted function."""
         self.executable = compiled  # type: ignore[assignment]
-        self._types_are_stable = self._can_use_fast_path = False
+        self._settled, self._is_compiled = [], True
 
     def lower(self, arguments: Sequence[object]) -> jax.stages.Lowered:
         with retrace_allowed():
             return self.executable.lower(*self._constants, *self._input_types(), *arguments)
+
+    def _dispatch_or_recover(self, arguments: Sequence[object]) -> list[jax.Array]:
+        try:
+            if self._donated and (jax.debug_nans.value or jax.debug_infs.value):
+                return self._run_on_copies(arguments)
+            return self._dispatch(arguments)
+        except Exception:
+            self._mark_lost()
+            raise
 
     def _dispatch(self, arguments: Sequence[object]) -> list[jax.Array]:
         if self._prepared_at != epochs.holders:
@@ -122,14 +141,14 @@ class Program:
         if lent:
             take_back([holder for holder in lent if holder in self._owned])
         results = iter(self.executable(*map(getattr, *self._sources), *arguments))
-        _exhaust(map(setattr, *self._sinks, results))
+        exhaust(map(setattr, *self._sinks, results))
         return [*results]
 
     def _prepare(self) -> None:
-        """Put each value in the form that its port needs."""
+        """Put each value in the carrier that its port needs."""
         sources = [Address(SimpleNamespace(array=constant)) for constant in self._constants]
         sinks = []
-        # Written ports come first, so a later port that only reads finds its cell's final form.
+        # Written ports come first, so a later port that only reads finds its cell's final holder.
         for connection in self._connections:
             address = connection.prepare()
             if connection.port.inputs:
@@ -139,7 +158,7 @@ class Program:
         self._sources, self._sinks = _columns(sources), _columns(sinks)
         cells = [holder for holder, _ in sinks if isinstance(holder, Cell)]
         self._owned = frozenset(holder for holder, _ in sinks if isinstance(holder, Owned))
-        # A written cell that had no value is about to change its form without a new epoch.
+        # A written cell that had no value is about to lose its holder without a new epoch.
         is_lasting = not any(isinstance(cell.value, Holder) for cell in cells)
         self._prepared_at = epochs.holders if is_lasting else None
 
@@ -148,7 +167,7 @@ class Program:
         before = epochs.structure
         for port, cells, _ in self._written:
             value = cells[0].value
-            if port.form is not Form.PACK:
+            if port.carrier is not Carrier.PACK:
                 cells[0].adopt_type(value.look(cells[0]) if isinstance(value, Holder) else value)
             elif value.pack.array.aval.sharding.mesh.size > 1:
                 for cell in cells:  # sharded arguments have spread the pack over a mesh
@@ -162,7 +181,7 @@ class Program:
             results = jax.block_until_ready(self.executable(*self._constants, *inputs, *arguments))
         writes = {}
         for (port, (cell,), _), array in zip(self._written, results, strict=False):
-            is_key = port.form is Form.KEY_DATA
+            is_key = port.carrier is Carrier.KEY_DATA
             writes[cell] = KeyData(array, port.dtype).share(cell) if is_key else array
         commit(writes)
         return list(results[len(writes) :])
@@ -186,20 +205,11 @@ class Program:
     def _input_types(self) -> Iterator[jax.ShapeDtypeStruct]:
         for port, cells, _ in self._read:
             shape, dtype = cells[0].aval.shape, port.dtype
-            if port.form is Form.PACK:
+            if port.carrier is Carrier.PACK:
                 shape = len(cells), *shape
-            elif port.form is Form.KEY_DATA:
+            elif port.carrier is Carrier.KEY_DATA:
                 shape, dtype = (*shape, *key_data_shape(dtype)), np.uint32
             yield jax.ShapeDtypeStruct(shape, dtype, sharding=port.sharding)
-
-
-def _refuse_under_lock(caller: types.CodeType) -> None:
-    """The call then starts over, and `run_first` compiles without the lock."""
-    if caller is Program.run.__code__ or caller is Program._dispatch.__code__:
-        require_permission()
-
-
-_jax.before_compiling(_refuse_under_lock)
 
 
 def _columns(addresses: list[Address]) -> tuple[list[object], list[str]]:

@@ -7,9 +7,9 @@ import logging
 from collections.abc import Hashable
 
 from statevar import _jax
-from statevar.core.user_code import warn
-from statevar.engine.watching.guards import Reason
+from statevar._util.user_code import warn
 from statevar.errors import RetraceWarning
+from statevar.guards.checking import Reason
 
 #: A few values of a setting are an ordinary sweep. This many look like a change at every step.
 _WARN_AT = 12

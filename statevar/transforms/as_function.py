@@ -9,17 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from statevar.core import access
-from statevar.core.arraylike import unwrap
-from statevar.core.cell import Binding, Cell
-from statevar.core.frames import IfCached, peek, resolve
-from statevar.core.structure import PyTree
-from statevar.core.variable import Variable
-from statevar.core.view import VariableView
-from statevar.core.watch import OpenToJax
-from statevar.engine.changes import UndoingFrame
+from statevar._util import trees
+from statevar._util.trees import PyTree
+from statevar.cells import access
+from statevar.cells.plain_jax import IfCached, OpenToJax
+from statevar.engine.isolation import IsolatingFrame
 from statevar.engine.lanes import values_of_outer
-from statevar.engine.recordings import Recording
 from statevar.engine.selection import (
     arrays_by_cell,
     check_target,
@@ -30,14 +25,14 @@ from statevar.engine.selection import (
     paired_leaves,
 )
 from statevar.errors import ShapeError, StateError
-from statevar.graph import trees
 from statevar.graph.callables import Function, function_name
 from statevar.graph.paths import Target
-from statevar.pickles import public
+from statevar.state.arraylike import unwrap
+from statevar.state.variable import Variable
+from statevar.state.view import VariableView
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 
-@public
 @api_boundary
 def as_function(fn: Function, wrt: Target, *, flat: bool = False) -> tuple[OfParameters, PyTree]:
     """Turn `fn` into `f(params, *args)`, for SciPy, solvers and samplers. It changes no variable.
@@ -65,7 +60,7 @@ def as_function(fn: Function, wrt: Target, *, flat: bool = False) -> tuple[OfPar
     seen: set[int] = set()
     for variable in differentiated_leaves(wrt):
         if id(variable) in seen:
-            raise StateError(f"wrt has {variable._cell} twice. Give each variable once.")
+            raise StateError(f"wrt has {variable._subject} twice. Give each variable once.")
         seen.add(id(variable))
     params = trees.map_leaves(_parameter, gradient_structure(wrt), is_variable)
     if not flat:
@@ -79,9 +74,9 @@ def _parameter(variable: Variable) -> PyTree:
     if isinstance(variable, VariableView):
         variable._differentiated_cell()  # refuses those that `grad` does
         return variable.value
-    cell, chosen = variable._cell, differentiated_cells(variable)
-    arrays = [access.read(part) if part in chosen else None for part in cell.parts]
-    return arrays[0] if cell.form is None else cell.form.stored(arrays)
+    chosen = differentiated_cells(variable)
+    arrays = [access.read(cell) if cell in chosen else None for cell in variable._cells]
+    return variable._form.stored(arrays)
 
 
 class _Unflattening:
@@ -103,13 +98,8 @@ class OfParameters:
     """What `as_function` makes."""
 
     def __init__(
-        self,
-        fn: Function,
-        wrt: Target,
-        unflatten: Callable[[Any], PyTree] | None,
-        if_cached: IfCached = IfCached.FREEZE,
+        self, fn: Function, wrt: Target, unflatten: Callable[[Any], PyTree] | None
     ) -> None:
-        self._if_cached = if_cached
         self._fn, self._wrt, self._unflatten = fn, wrt, unflatten
         self._open_to_jax = OpenToJax(may_clear=True)
         self.__name__ = function_name(fn)
@@ -117,8 +107,9 @@ class OfParameters:
     @api_boundary
     def __call__(self, params: PyTree, /, *args: Any, **kwargs: Any) -> Any:
         pairs = self._paired(params)
-        frame = _ParameterFrame([variable for variable, _ in pairs], self._if_cached)
-        frame.open_to_jax = self._open_to_jax if self._if_cached is IfCached.FREEZE else None
+        whole = [variable for variable, _ in pairs if not isinstance(variable, VariableView)]
+        given = [cell for variable in whole for cell in differentiated_cells(variable)]
+        frame = IsolatingFrame(given, if_cached=IfCached.BAKE_IN, open_to_jax=self._open_to_jax)
         with frame:
             _assign(pairs)
             return values_of_outer(self._fn(*args, **kwargs), frame.opened)
@@ -145,24 +136,3 @@ def _assign(pairs: list[tuple[Variable, Any]]) -> None:
         else:
             by_cell = arrays_by_cell(variable, value, "params")
             access.write_all(by_cell, by_cell.values())
-
-
-class _ParameterFrame(UndoingFrame):
-    """It has the parameters, and fetches any other variable even from beyond plain JAX."""
-
-    commits = False
-
-    def __init__(self, parameters: list[Variable], if_cached: IfCached) -> None:
-        super().__init__()
-        self._if_cached = if_cached
-        for variable in parameters:
-            if not isinstance(variable, VariableView):
-                for cell in differentiated_cells(variable):  # its old value is never read
-                    outer = peek(cell, self.parent)
-                    self.bindings[cell] = Binding(None, outer.aval, outer.layout)
-
-    def takes(self, cell: Cell) -> bool:
-        return cell.born < self.opened and not isinstance(cell, Recording)
-
-    def outer_binding(self, cell: Cell, writing: bool) -> Binding:
-        return resolve(cell, False, self.parent, self.outer_trace, self._if_cached)

@@ -10,21 +10,19 @@ import jax
 import jax.numpy as jnp
 
 from statevar import _jax
-from statevar.core.arraylike import unwrap
-from statevar.core.cell import Cell
-from statevar.core.frames import RuleBarrier
-from statevar.core.structure import PyTree, flatten, map_in_order
-from statevar.core.user_code import warn
-from statevar.core.variable import Variable
+from statevar._util.trees import PyTree, flatten, is_stateful
+from statevar._util.user_code import warn
+from statevar.cells.cell import Cell
+from statevar.cells.frames import RuleBarrier
 from statevar.engine.arguments import Args, Kwargs, as_tuple
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import TraceFrame, commit, with_type_of
 from statevar.engine.selection import Selection, check_target
 from statevar.graph.callables import Function, Recipe
-from statevar.graph.logs import is_plain_container
 from statevar.graph.paths import Target
-from statevar.graph.walk import is_stateful, walk
-from statevar.pickles import public
+from statevar.state.arraylike import values_in
+from statevar.state.logs import is_plain_container
+from statevar.state.walk import walk
 from statevar.transforms.wrapper import Transformed, api_boundary, keeps_parameters
 
 R = TypeVar("R")
@@ -40,7 +38,7 @@ _Pure = Callable[[Sequence[jax.Array]], tuple[PyTree, _Carried]]
 
 
 def _values(tree: PyTree) -> PyTree:
-    return map_in_order(unwrap, tree, (Variable,))
+    return values_in(tree)
 
 
 class _GradientFrame(TraceFrame):
@@ -247,7 +245,6 @@ def _derivative(
     return Transformed(Recipe(transform, fun, options), run)
 
 
-@public
 @keeps_parameters
 def grad(
     fun: Function | None = None,
@@ -279,7 +276,6 @@ def grad(
     return _derivative(grad, _gradient, **locals())
 
 
-@public
 @keeps_parameters
 def value_and_grad(
     fun: Function | None = None,
@@ -300,7 +296,6 @@ def value_and_grad(
     return _derivative(value_and_grad, _value_and_gradient, **locals())
 
 
-@public
 @keeps_parameters
 def vector_grad(
     fun: Function | None = None,
@@ -323,7 +318,6 @@ def vector_grad(
     return _derivative(vector_grad, _gradient_of_sum, **locals())
 
 
-@public
 @keeps_parameters
 def jacrev(
     fun: Function | None = None,
@@ -347,7 +341,6 @@ def jacrev(
     return _derivative(jacrev, functools.partial(_jacobian, jax.jacrev, 1), **locals())
 
 
-@public
 @keeps_parameters
 def jacfwd(
     fun: Function | None = None,
@@ -370,7 +363,6 @@ def jacfwd(
     return _derivative(jacfwd, functools.partial(_jacobian, jax.jacfwd, 1), **locals())
 
 
-@public
 @keeps_parameters
 def hessian(
     fun: Function | None = None,
@@ -390,7 +382,6 @@ def hessian(
     return _derivative(hessian, functools.partial(_jacobian, jax.hessian, 2), **locals())
 
 
-@public
 @api_boundary
 def jvp(
     fun: Function, primals: Sequence[PyTree], tangents: Sequence[PyTree], has_aux: bool = False
@@ -418,7 +409,6 @@ def _varying_like(tangent: jax.Array, primal: jax.Array) -> jax.Array:
     return with_type_of(tangent, aval) if _jax.varying_axes(aval) else tangent
 
 
-@public
 @api_boundary
 def vjp(fun: Function, *primals: PyTree, has_aux: bool = False) -> tuple[PyTree, ...]:
     """As `jax.vjp`. A primal may be a target. Writes happen now, and not when pulling back.

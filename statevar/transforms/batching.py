@@ -11,32 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.cell import Binding, Cell, Stored
-from statevar.core.convert import Placeholder
-from statevar.core.random import fork
-from statevar.core.structure import PyTree
+from statevar._util.trees import PyTree, is_stateful
+from statevar.cells import access
+from statevar.cells.cell import Binding, Cell, Stored
+from statevar.cells.convert import Placeholder
 from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import TraceFrame, commit
 from statevar.engine.lanes import (
-    cells_of,
-    checked_axis,
+    checked_axes,
     common_length,
     refuse_loose_arrays,
-    splittable_cells,
+    splittable_variables,
+    splitting,
     values_of_outer,
 )
 from statevar.engine.recordings import Recording
 from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.callables import Function, Recipe, is_method
+from statevar.graph.filters import variables
 from statevar.graph.paths import Target
-from statevar.graph.walk import is_stateful
-from statevar.pickles import public
+from statevar.state.random import fork
+from statevar.state.variable import Variable
 from statevar.transforms.wrapper import Transformed, keeps_signature
 
 
-@public
 @keeps_signature
 def vmap(
     fun: Function | None = None,
@@ -85,9 +84,16 @@ def vmap(
 
     def run(*args: object, **kwargs: object) -> PyTree:
         split = Split(mark_static(args, kwargs, is_method=has_self))
-        return _Call(fun, split, in_axes, out_axes, mapped).run(
-            axis_size, axis_name=axis_name, spmd_axis_name=spmd_axis_name, sum_match=sum_match
-        )
+        # As in JAX, keyword arguments are mapped over axis 0.
+        leaf_axes = entry_for_each_leaf((in_axes, 0), split.tree, "in_axes")
+        with splitting(_mapped_variables(mapped, split.leaves, leaf_axes)) as cell_axes:
+            return _Call(fun, split, leaf_axes, cell_axes, out_axes).run(
+                axis_size,
+                mapped,
+                axis_name=axis_name,
+                spmd_axis_name=spmd_axis_name,
+                sum_match=sum_match,
+            )
 
     return Transformed(Recipe(vmap, fun, options), run)
 
@@ -96,20 +102,23 @@ class _Call:
     """One call. JAX maps the lane's index, the mapped variables and then the mapped arguments."""
 
     def __init__(
-        self, fun: Function, split: Split, in_axes: PyTree, out_axes: PyTree, mapped: Target
+        self,
+        fun: Function,
+        split: Split,
+        leaf_axes: list[int | None],
+        cell_axes: dict[Cell, int],
+        out_axes: PyTree,
     ) -> None:
         self._fun, self._split, self._out_axes = fun, split, out_axes
         self._frame = _LaneFrame()
-        # As in JAX, keyword arguments are mapped over axis 0.
-        leaf_axes = entry_for_each_leaf((in_axes, 0), split.tree, "in_axes")
-        #: The axis of each variable that is mapped, and of each such array by its number.
-        self._cell_axes = _mapped_cells(mapped, split.leaves, leaf_axes)
+        #: The axis of each cell that is mapped, and of each such array by its number.
+        self._cell_axes = cell_axes
         self._array_axes: dict[int, int] = {}
         for number, place in enumerate(split.places):
-            if leaf_axes[place] is not None:
-                self._array_axes[number] = leaf_axes[place]
+            if (axis := leaf_axes[place]) is not None:
+                self._array_axes[number] = axis
 
-    def run(self, axis_size: int | None, **options: Any) -> PyTree:
+    def run(self, axis_size: int | None, mapped: Target, **options: Any) -> PyTree:
         inputs = [access.read(cell) for cell in self._cell_axes]
         inputs += [self._split.arrays[number] for number in self._array_axes]
         axes = [*self._cell_axes.values(), *self._array_axes.values()]
@@ -117,7 +126,9 @@ class _Call:
         lengths = list(zip(names, map(_length, inputs, axes), strict=True))
         if axis_size is not None:
             lengths.append(("axis_size", axis_size))
-        indices = _lane_indices(common_length(lengths, "vmap"), inputs, axes)
+        indices = _lane_indices(
+            common_length(lengths, "vmap", [*self._split.leaves, mapped]), inputs, axes
+        )
 
         # Which results there are is only known inside, too late to give JAX an axis for each. So
         # they come back in two lists, one stacked along axis 0 and one shared.
@@ -180,44 +191,51 @@ def _length(array: jax.Array, axis: int) -> int:
     return shape[axis]
 
 
-def _mapped_cells(
+def _mapped_variables(
     mapped: Target, leaves: list[object], leaf_axes: list[int | None]
-) -> dict[Cell, int]:
-    """The axis of each variable that `mapped=` or `in_axes` maps."""
-    by_keyword = {} if mapped is None else _batch_axes(mapped)
-    by_argument: list[tuple[Cell, int]] = []
+) -> dict[Variable, list[int]]:
+    """For each variable that `mapped=` or `in_axes` maps, the axis of each of its arrays."""
+    axes = {} if mapped is None else _batch_axes(mapped)
+    by_argument: list[tuple[Variable, int]] = []
     shared_targets = []
     for leaf, axis in zip(leaves, leaf_axes, strict=True):
         if is_stateful(leaf) and axis is None:
             shared_targets.append(leaf)
         elif is_stateful(leaf) and axis is not None:
-            by_argument += [(cell, axis) for cell in splittable_cells(leaf)]
+            by_argument += [(variable, axis) for variable in splittable_variables(leaf)]
 
-    if only_by_argument := {cell for cell, _ in by_argument} - by_keyword.keys():
-        for cell in cells_of(shared_targets):
-            if cell in only_by_argument:
+    if only_by_argument := {variable for variable, _ in by_argument} - axes.keys():
+        for variable in variables(shared_targets).values():
+            if variable in only_by_argument:
                 raise StateError(
-                    f"in_axes both maps and shares {cell}. Pass its .value to map a "
+                    f"in_axes both maps and shares {variable._subject}. Pass its .value to map a "
                     "copy, or name it in mapped= to map it everywhere."
                 )
-    axes: dict[Cell, int] = {}
-    for cell, axis in (*by_keyword.items(), *by_argument):
-        if axes.setdefault(cell, checked_axis(cell, axis)) != checked_axis(cell, axis):
-            raise StateError(f"Cannot map {cell} over both axis {axes[cell]} and axis {axis}.")
+    for variable, axis in by_argument:
+        counted = checked_axes(variable, axis)
+        if axes.setdefault(variable, counted) != counted:
+            raise StateError(
+                f"Cannot map {variable._subject} over both axis {axes[variable][0]} and axis "
+                f"{axis}."
+            )
     return axes
 
 
-def _batch_axes(mapped: Target) -> dict[Cell, int]:
-    batch_axes = {cell: access.typed(cell).layout.batch_axis for cell in splittable_cells(mapped)}
-    having = [cell for cell, axis in batch_axes.items() if axis is not None]
-    lacking = [cell for cell, axis in batch_axes.items() if axis is None]
+def _batch_axes(mapped: Target) -> dict[Variable, list[int]]:
+    members = splittable_variables(mapped)
+    having = [variable for variable in members if variable.batch_axis is not None]
+    lacking = [variable for variable in members if variable.batch_axis is None]
     if having and lacking:
         raise StateError(
-            f"mapped= mixes variables with a batch axis, such as {having[0]}, and without, "
-            f"such as {lacking[0]}. Select one kind, as in "
+            f"mapped= mixes variables with a batch axis, such as {having[0]._subject}, and "
+            f"without, such as {lacking[0]._subject}. Select one kind, as in "
             "sv.variables(model, lambda path, v: v.batch_axis is not None)."
         )
-    return {cell: axis or 0 for cell, axis in batch_axes.items()}
+    axes = {variable: checked_axes(variable, 0) for variable in lacking}
+    for variable in having:
+        _, cells = variable._in_effect()
+        axes[variable] = [access.typed(cell).layout.batch_axis or 0 for cell in cells]
+    return axes
 
 
 class _Shared(Binding):

@@ -11,27 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.access import all_or_nothing
-from statevar.core.arraylike import unwrap
-from statevar.core.cell import Cell
-from statevar.core.convert import is_numeric, type_name
-from statevar.core.structure import PyTree
+from statevar._util.trees import PyTree, is_stateful
+from statevar.cells import access
+from statevar.cells.access import all_or_nothing
+from statevar.cells.cell import Cell
+from statevar.cells.convert import is_numeric, type_name
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, commit, read_all, stage, with_type_of
 from statevar.engine.changes import refuse_mode_changes
 from statevar.engine.recordings import refuse_recordings
 from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function
-from statevar.graph.walk import is_stateful
-from statevar.pickles import public
+from statevar.state.arraylike import unwrap
 from statevar.transforms.jit import compiled_by_function
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 R = TypeVar("R")
 
 
-@public
 @api_boundary
 def cond(
     pred: Any, true_fun: Callable[..., R], false_fun: Callable[..., R], *operands: PyTree
@@ -48,7 +45,6 @@ def cond(
     return _choose((false_fun, true_fun), "cond", pred, *operands)
 
 
-@public
 @api_boundary
 def switch(index: Any, branches: Sequence[Callable[..., R]], *operands: PyTree) -> R:
     """As `jax.lax.switch`, which clamps `index` to the branches that there are.
@@ -157,7 +153,7 @@ def _written_types(staged: Sequence[Staged]) -> dict[Cell, list[_jax.Aval]]:
     after = [dict(zip(branch.writes, branch.write_avals, strict=True)) for branch in staged]
     types: dict[Cell, list[_jax.Aval]] = {}
     for cell in functools.reduce(dict.__or__, after):
-        avals = types[cell] = [written.get(cell) or access.typed(cell).aval for written in after]
+        avals = types[cell] = [written.get(cell) or access.type_of(cell) for written in after]
         if len({(aval.shape, aval.dtype) for aval in avals}) > 1:
             raise ShapeError(
                 f"The branches leave {cell} with different shapes "

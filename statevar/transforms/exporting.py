@@ -9,25 +9,23 @@ from typing import Any
 
 import jax
 
-from statevar.core import access
-from statevar.core.cell import Binding, Cell
-from statevar.core.frames import IfCached, resolve
+from statevar._util.trees import PyTree, is_stateful
+from statevar.cells import access
+from statevar.cells.cell import Cell
 from statevar.engine.arguments import Args, Kwargs
 from statevar.engine.capture import named
-from statevar.engine.changes import UndoingFrame
+from statevar.engine.isolation import IsolatingFrame
 from statevar.engine.lanes import values_of_outer
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, function_name
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
-from statevar.graph.walk import is_stateful
-from statevar.pickles import public
+from statevar.state.variable import Variable
 from statevar.transforms.jit import jit
 from statevar.transforms.pure import run_purely
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 
-@public
 def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.export.Exported]:
     """As `jax.export.export`: call the result with arguments, or their types, to get an `Exported`.
 
@@ -60,7 +58,7 @@ def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.ex
             program = _with_values_built_in(staged)
         else:
             program = functools.partial(run_purely, staged, target, None)
-            types = {path: _type_of(v._cell) for path, v in variables(target).items()}
+            types = {path: _stored_type(member) for path, member in variables(target).items()}
             args = args if _starts_with_values(fn, types, args, kwargs) else (types, *args)
         jitted = jax.jit(named(program, function_name(fn)))
         return jax.export.export(jitted, **options)(*args, **kwargs)
@@ -68,9 +66,11 @@ def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.ex
     return for_arguments
 
 
-def _type_of(cell: Cell) -> Any:
-    if cell.form is not None:
-        return cell.form.stored([_type_of(part) for part in cell.parts])
+def _stored_type(variable: Variable) -> PyTree:
+    return variable._form.stored([_type_of(cell) for cell in variable._cells])
+
+
+def _type_of(cell: Cell) -> jax.ShapeDtypeStruct:
     binding = access.typed(cell)
     return jax.ShapeDtypeStruct(
         binding.aval.shape, binding.aval.dtype, sharding=binding.layout.sharding
@@ -89,26 +89,16 @@ def _starts_with_values(fn: Function, types: dict[str, Any], args: Args, kwargs:
 
 def _with_values_built_in(fn: Function) -> Function:
     def program(*args: Any, **kwargs: Any) -> object:
-        with _ConstantFrame() as frame:
+        with IsolatingFrame(check_other=_refuse_write) as frame:
             return values_of_outer(fn(*args, **kwargs), frame.opened)
 
     return program
 
 
-class _ConstantFrame(UndoingFrame):
-    commits = False
-
-    def takes(self, cell: Cell) -> bool:
-        return cell.born < self.opened
-
-    def bind(self, cell: Cell, writing: bool) -> Binding:
-        if writing:
-            raise TraceError(
-                f"Cannot assign {cell} in a function that is exported with its values built in. "
-                "Give sv.export a target in place of None. If the model assigns it only while "
-                "training, call eval() first."
-            )
-        return super().bind(cell, writing)
-
-    def outer_binding(self, cell: Cell, writing: bool) -> Binding:
-        return resolve(cell, False, self.parent, self.outer_trace, IfCached.ALLOW)
+def _refuse_write(cell: Cell, writing: bool) -> None:
+    if writing:
+        raise TraceError(
+            f"Cannot assign {cell} in a function that is exported with its values built in. Give "
+            "sv.export a target in place of None. If the model assigns it only while training, "
+            "call eval() first."
+        )

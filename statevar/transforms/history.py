@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from statevar import _jax
-from statevar.core.structure import PyTree
-from statevar.core.variable import Variable
+from statevar._util.trees import PyTree, is_stateful
 from statevar.engine.capture import with_type_of
 from statevar.graph.callables import Function
 from statevar.graph.paths import Graph, Target
-from statevar.graph.walk import is_container, is_stateful, walk
+from statevar.state.variable import Variable
+from statevar.state.walk import is_container, walk
 
 
 def recorded(target: Target, every: int) -> dict[str, Variable]:

@@ -15,17 +15,16 @@ import numpy as np
 
 from statevar import _jax
 from statevar._jax import EAGER, current_trace
-from statevar.core.access import all_or_nothing
-from statevar.core.cell import epochs
-from statevar.core.frames import Frame, current_frame, innermost
-from statevar.core.user_code import warn
+from statevar._util.trees import is_stateful
+from statevar._util.user_code import warn
+from statevar.cells.access import all_or_nothing
+from statevar.cells.frames import Frame, current_frame, innermost
+from statevar.cells.watch_state import epochs
 from statevar.engine.arguments import Args, ById, Kwargs, Split, mark_static
 from statevar.engine.capture import caching
-from statevar.engine.watching.guards import Reason
 from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe, is_method
-from statevar.graph.walk import is_stateful
-from statevar.pickles import public
+from statevar.guards.checking import Reason
 from statevar.runtime.ahead_of_time import Lowered, LoweredCall
 from statevar.runtime.cached_trace import CachedTrace
 from statevar.runtime.executable import StaleConfig
@@ -61,6 +60,7 @@ class Jitted(Transformed, Generic[P, R]):
         self._traces: dict[Hashable, tuple[CachedTrace, ...]] = {}
         self._serves_many_functions = serves_many_functions
         self._retraces = Retraces(serves_many_functions)
+        self._has_emptied_caches = False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # The warm path. It is spelled out here, since each call of a helper would add 3% to it.
@@ -175,9 +175,11 @@ class Jitted(Transformed, Generic[P, R]):
     def _new_trace(self, key: Hashable, split: Split, held: list[object]) -> CachedTrace:
         evict = functools.partial(_evict, weakref.ref(self), key)
         trace = CachedTrace(self.recipe, split, held, evict)
-        if trace.stale_array() is None:
+        stale = trace.stale_array()
+        if stale is None:
             return trace
-        del trace  # it holds the old contents too
+        changed = str(stale)
+        del trace, stale  # they hold the old contents too
         jax.clear_caches()
         gc.collect()
         trace = CachedTrace(self.recipe, split, held, evict)
@@ -185,6 +187,13 @@ class Jitted(Transformed, Generic[P, R]):
             warn(
                 f"JAX goes on using the old contents of {array}, a 64-bit NumPy array that was "
                 "changed in place. Give it a 32-bit dtype, or rebind it to a copy after a change."
+            )
+        elif not self._has_emptied_caches:
+            self._has_emptied_caches = True
+            warn(
+                f"Plain JAX had kept the old contents of {changed}, a 64-bit NumPy array that was "
+                "changed in place, so all of JAX's caches were emptied. To avoid that, give it a "
+                "32-bit dtype, or rebind it to a copy after a change."
             )
         return trace
 
@@ -293,7 +302,6 @@ _OPTIONS = {
 def jit(fun: Callable[P, R], /, **options: Any) -> Jitted[P, R]: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-@public
 def jit(fun: Function | None = None, /, **options: Any) -> Any:
     """Compile a function that reads and writes variables.
 

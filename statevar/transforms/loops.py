@@ -12,23 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.access import all_or_nothing
-from statevar.core.arraylike import unwrap
-from statevar.core.cell import Binding, Cell, next_serial
-from statevar.core.frames import Frame
-from statevar.core.structure import PyTree, map_in_order
-from statevar.core.variable import Variable
+from statevar._util.trees import PyTree, is_stateful, map_leaves
+from statevar.cells import access
+from statevar.cells.access import all_or_nothing
+from statevar.cells.cell import Binding, Cell
+from statevar.cells.frames import Frame
+from statevar.cells.watch_state import next_serial
 from statevar.engine.arguments import Split
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import commit, read_all
 from statevar.engine.carry import Carry, like
 from statevar.engine.changes import change_modes, refuse_mode_changes
 from statevar.engine.lanes import (
-    checked_axis,
+    checked_axes,
     common_length,
     refuse_loose_arrays,
-    splittable_cells,
+    splittable_variables,
+    splitting,
     values_of_outer,
     warn_of_unstacked_modules,
 )
@@ -36,8 +36,8 @@ from statevar.engine.recordings import Recording, refuse_recordings
 from statevar.errors import ShapeError
 from statevar.graph.callables import Function, function_name
 from statevar.graph.paths import Target
-from statevar.graph.walk import is_stateful
-from statevar.pickles import public
+from statevar.state.arraylike import unwrap
+from statevar.state.variable import Variable
 from statevar.transforms.history import recorded, thinned, values_now
 from statevar.transforms.jit import compiled_by_function
 from statevar.transforms.progress import scan_with_bar
@@ -66,8 +66,7 @@ def scan(
 def scan(
     f: Callable[[C, Any], tuple[C, Any]], init: C, *args: Any, record: object, **options: Any
 ) -> tuple[C, PyTree, dict[str, PyTree]]: ...
-@public  # type: ignore[misc]
-@api_boundary
+@api_boundary  # type: ignore[misc]
 def scan(
     f: Callable[[C, Any], tuple[C, Any]],
     init: C,
@@ -111,7 +110,6 @@ def scan(
     return (carry, ys) if record is None else (carry, ys, history)
 
 
-@public
 @api_boundary
 def for_loop(
     f: Callable[[Any], Any],
@@ -170,13 +168,26 @@ def _scan(
     xs: PyTree,
     record: dict[str, Variable],
 ) -> PyTree:
-    (f,), started = functions, next_serial()
-    inputs = Split(xs).check("loop input")
-    sliced = splittable_cells([leaf for leaf in inputs.leaves if is_stateful(leaf)])
-    length = _length(options.length, inputs.arrays, sliced)
+    (f,), inputs = functions, Split(xs).check("loop input")
+    stacks = splittable_variables([leaf for leaf in inputs.leaves if is_stateful(leaf)])
+    with splitting({variable: checked_axes(variable, 0) for variable in stacks}) as cell_axes:
+        sliced = list(cell_axes)
+        length = _length(options.length, inputs, sliced)
+        run = _scan_in_python if _jax.jit_is_disabled() and length != 0 else _staged_scan
+        return run(f, options, init, inputs, sliced, length, record)
+
+
+def _staged_scan(
+    f: Function,
+    options: _ScanOptions,
+    init: PyTree,
+    inputs: Split,
+    sliced: list[Cell],
+    length: int,
+    record: dict[str, Variable],
+) -> tuple[PyTree, PyTree, PyTree]:
+    started = next_serial()
     has_steps = length != 0  # a symbol has no truth value
-    if _jax.jit_is_disabled() and has_steps:
-        return _scan_in_python(f, options, init, inputs, sliced, length, record)
     carry = Carry(init, sliced)
     count = len(carry.arrays)
 
@@ -200,7 +211,7 @@ def _scan(
     for recording in recordings:
         recording.stack_steps(started, options.reverse)
     # The arrays of the history are the last that a step gives.
-    end = len(staged.out_avals) - sum(len(variable._cell.parts) for variable in record.values())
+    end = len(staged.out_avals) - sum(len(variable._cells) for variable in record.values())
     warn_of_unstacked_modules(outer, carried)
     values = read_all(staged.reads)
 
@@ -246,17 +257,17 @@ def _as_length(given: Any) -> Any:
     return given if jax.export.is_symbolic_dim(given) else operator.index(given)
 
 
-def _length(given: int | None, arrays: Arrays, sliced: list[Cell]) -> int:
+def _length(given: int | None, inputs: Split, sliced: list[Cell]) -> int:
     lengths: list[tuple[object, int]] = [] if given is None else [("length", _as_length(given))]
-    lengths += [(cell, access.typed(cell).aval.shape[checked_axis(cell, 0)]) for cell in sliced]
-    for array in arrays:
+    lengths += [(cell, access.type_of(cell).shape[0]) for cell in sliced]
+    for array in inputs.arrays:
         if not np.ndim(array):
             raise ShapeError(
                 "xs has a scalar, which cannot be looped over. Pass arrays. For n steps, leave "
                 "out xs and pass length=n."
             )
         lengths.append(("an array in xs", np.shape(array)[0]))
-    return common_length(lengths, "scan")
+    return common_length(lengths, "scan", inputs.leaves)
 
 
 def _scan_in_python(
@@ -288,10 +299,9 @@ def _scan_in_python(
     ys = [jnp.stack(column) for column in zip(*outputs, strict=True)]
     ys, history = blueprint.build(ys, [0] * len(ys))
     first = length % options.every if options.reverse else options.every - 1
-    return carry, ys, map_in_order(lambda steps: steps[first :: options.every], history, ())
+    return carry, ys, map_leaves(lambda steps: steps[first :: options.every], history)
 
 
-@public
 @api_boundary
 def while_loop(cond_fun: Callable[[C], Any], body_fun: Callable[[C], C], init_val: C) -> C:
     """As `jax.lax.while_loop`. Writes in the condition are kept, the last test's too.
@@ -367,7 +377,6 @@ def _staged_while(test: Function, advance: Function, init: PyTree, going: object
     return carry.final(arrays)
 
 
-@public
 @api_boundary
 def fori_loop(
     lower: Any,

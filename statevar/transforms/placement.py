@@ -9,15 +9,14 @@ from typing import TypeAlias, TypeVar
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from statevar.core import access
-from statevar.core.cell import Cell, Stored, buffer_lock
-from statevar.core.convert import Placeholder, placed
-from statevar.core.frames import binding_of, current_trace
-from statevar.core.stored import array_variables
-from statevar.core.watch import changed_in_trace
+from statevar.cells import access
+from statevar.cells.cell import Cell, Stored, buffer_lock
+from statevar.cells.convert import Placeholder, placed
+from statevar.cells.frames import binding_of, current_trace
+from statevar.cells.watch import changed_in_trace
 from statevar.errors import ShapeError, StateError
 from statevar.graph.filters import variables
-from statevar.pickles import public
+from statevar.state.stored import cells_by_path
 from statevar.transforms.wrapper import api_boundary
 
 T = TypeVar("T")
@@ -32,7 +31,6 @@ def mesh_axes(entry: Entry) -> tuple[Hashable, ...]:
     return tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
-@public
 @api_boundary
 def shard(target: T, mesh: Mesh, rules: Mapping[str, Entry] | None = None) -> T:
     """Place the variables of `target` on `mesh` by their `axis_names`, and return `target`.
@@ -53,17 +51,18 @@ def shard(target: T, mesh: Mesh, rules: Mapping[str, Entry] | None = None) -> T:
     """
     rules = dict(rules or {})
     plan: dict[Cell, jax.NamedSharding] = {}
-    for path, variable in array_variables(variables(target)).items():
-        names = variable.axis_names or ()
-        plan[variable._cell] = _sharding(path, variable.shape, names, mesh, rules)
+    for path, cell in cells_by_path(variables(target)).items():
+        binding = access.typed(cell)
+        names = binding.layout.axis_names or ()
+        plan[cell] = _sharding(path, binding.aval.shape, names, mesh, rules)
     for name, entry in rules.items():
         check_axes(f"the rule for {name!r}", mesh_axes(entry), mesh)
     for cell, sharding in list(plan.items()):
         for follower in (ref() for ref in cell.followers):
-            if follower is not None and follower.shape == cell.aval.shape:
-                plan[follower._cell] = sharding
+            if follower is not None and follower.aval.shape == cell.aval.shape:
+                plan[follower] = sharding
             elif follower is not None:
-                plan.setdefault(follower._cell, jax.NamedSharding(mesh, jax.P()))
+                plan.setdefault(follower, jax.NamedSharding(mesh, jax.P()))
     # Every value is moved before any is stored, so a failure changes nothing.
     values = {cell: _moved(cell, sharding) for cell, sharding in plan.items()}
     with buffer_lock:
@@ -104,7 +103,7 @@ def _sharding(
 
 
 def _moved(cell: Cell, sharding: jax.NamedSharding) -> Stored:
-    if current_trace() is not cell.home_trace():
+    if current_trace() is not cell.state.home_trace():
         raise changed_in_trace(f"the sharding of {cell}")
     if binding_of(cell, writing=True) is not cell:
         raise StateError(f"Cannot shard {cell} inside a VariableStack, which would undo it.")

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statevar.core.structure import PyTree
+from statevar._util.trees import PyTree
 from statevar.graph.callables import Function
 
 # A callback costs up to a millisecond, so only loops of many steps get many.

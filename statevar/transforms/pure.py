@@ -6,25 +6,20 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from statevar.core.cell import Binding, Cell
-from statevar.core.frames import peek
-from statevar.core.stack import VariableStack
-from statevar.core.watch import OpenToJax
-from statevar.engine.changes import UndoingFrame
+from statevar.cells.cell import Cell
+from statevar.cells.plain_jax import OpenToJax
+from statevar.engine.isolation import IsolatingFrame
 from statevar.engine.lanes import values_of_outer
-from statevar.engine.recordings import Recording
 from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
-from statevar.pickles import public
 from statevar.transforms.wrapper import Transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-@public
 def pure(
     fn: Callable[P, R], target: Target
 ) -> Callable[Concatenate[dict[str, Any], P], tuple[dict[str, Any], R]]:
@@ -60,31 +55,15 @@ def run_purely(
 ) -> tuple[dict[str, Any], Any]:
     """`open_to_jax` is None if no cache of JAX's can meet the function again."""
     members = variables(target)
-    with _PureFrame(members, open_to_jax) as frame:
+    frame = IsolatingFrame(members._cells(), check_other=_refuse_other, open_to_jax=open_to_jax)
+    with frame:
         members.assign(values)
         output = values_of_outer(fn(*args, **kwargs), frame.opened)
         return members.dict_data(), output
 
 
-class _PureFrame(UndoingFrame):
-    """It has a binding for each member, and never asks the frames around it for a value."""
-
-    commits = False
-
-    def __init__(self, members: VariableStack, open_to_jax: OpenToJax | None) -> None:
-        super().__init__()
-        self.open_to_jax = open_to_jax
-        for cell in members._cells():
-            outer = peek(cell, self.parent)
-            self.bindings[cell] = Binding(None, outer.aval, outer.layout)
-
-    def takes(self, cell: Cell) -> bool:
-        return cell.born < self.opened and not isinstance(cell, Recording)
-
-    def bind(self, cell: Cell, writing: bool) -> Binding:
-        if cell not in self.bindings:
-            raise StateError(
-                f"Cannot touch {cell} in a function made by sv.pure, since it is not in the "
-                "target. Add it to the target, or pass its value as an argument."
-            )
-        return self.bindings[cell]
+def _refuse_other(cell: Cell, writing: bool) -> None:
+    raise StateError(
+        f"Cannot touch {cell} in a function made by sv.pure, since it is not in the target. Add it "
+        "to the target, or pass its value as an argument."
+    )

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.cell import Binding, Cell, Layout, Stored
-from statevar.core.random import fork
-from statevar.core.structure import PyTree
+from statevar._util.trees import PyTree
+from statevar.cells import access
+from statevar.cells.cell import Binding, Cell, Layout, Stored
+from statevar.cells.frames import peek
 from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, stage
 from statevar.engine.changes import change_modes
@@ -23,7 +23,8 @@ from statevar.engine.lanes import refuse_loose_arrays, values_of_outer
 from statevar.engine.recordings import refuse_recordings
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, Recipe, is_method
-from statevar.pickles import public
+from statevar.state.random import fork
+from statevar.state.variable import Variable
 from statevar.transforms.jit import cached_when_eager
 from statevar.transforms.placement import check_axes, mesh_axes, shard
 from statevar.transforms.wrapper import Transformed, keeps_signature
@@ -31,7 +32,6 @@ from statevar.transforms.wrapper import Transformed, keeps_signature
 __all__ = ["shard", "shard_map"]  # version 1 pickles look for `shard` here
 
 
-@public
 @keeps_signature
 def shard_map(
     f: Function | None = None,
@@ -133,6 +133,16 @@ def _refuse_per_device(cell: Cell, axes: tuple[Hashable, ...]) -> NoReturn:
     )
 
 
+def _refuse_split_transform(cell: Cell, aval: _jax.Aval, axis: int) -> None:
+    variable = cell.variable()
+    if isinstance(variable, Variable) and not variable._form.splits_along(aval, axis):
+        raise TraceError(
+            f"Cannot give each device a part of {cell}, since its transform differs or couples the "
+            f"elements along axis {axis}. Replicate the variable, or pass its .value as an "
+            "argument."
+        )
+
+
 class _Block(Binding):
     """One device's part of a variable."""
 
@@ -164,7 +174,8 @@ class _DeviceFrame(StagingFrame):
 
     def peek(self, cell: Cell) -> Binding | None:
         """Even a variable's shape is that of its block."""
-        return None if self.is_local(cell.born, cell.home) else self.bind(cell, writing=False)
+        has_no_block = self.is_local(cell.born, cell.home) or peek(cell, self.parent).aval is None
+        return None if has_no_block else self.bind(cell, writing=False)
 
     def slot_binding(self, cell: Cell, outer: Binding) -> Binding:
         if self._is_nested:
@@ -179,6 +190,8 @@ class _DeviceFrame(StagingFrame):
             check_axes(f"the sharding of {cell}", mesh_axes(entry), self._mesh)
             entries.append(tuple(axis for axis in mesh_axes(entry) if axis in self.axes))
             shape[i] //= math.prod(self._mesh.shape[axis] for axis in entries[i])
+            if shape[i] != outer.aval.shape[i]:
+                _refuse_split_transform(cell, outer.aval, i)
         self.specs[cell] = jax.P(*[entry or None for entry in entries])
         split_over: tuple[Hashable, ...] = sum(entries, ())
         if cell.is_stream and not split_over:

@@ -10,14 +10,13 @@ import jax
 from jax.experimental import checkify as jax_checkify
 
 from statevar import _jax
-from statevar.core import access
-from statevar.core.access import all_or_nothing
-from statevar.core.structure import PyTree
+from statevar._util.trees import PyTree
+from statevar.cells import access
+from statevar.cells.access import all_or_nothing
 from statevar.engine.arguments import Args, Kwargs, Split, as_tuple, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, named, stage
 from statevar.engine.changes import change_modes
 from statevar.graph.callables import Function, Recipe, function_name, is_method
-from statevar.pickles import public
 from statevar.runtime.jit_options import chosen_arguments
 from statevar.transforms.jit import cached_when_eager
 from statevar.transforms.wrapper import (
@@ -65,7 +64,6 @@ def _struct(aval: _jax.Aval) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
-@public
 @keeps_signature
 def remat(
     fun: Function | None = None,
@@ -111,7 +109,6 @@ def remat(
     return Transformed(Recipe(remat, fun, options), run)
 
 
-@public
 @keeps_parameters
 def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_checks) -> Function:
     """As `jax.experimental.checkify.checkify`: the result is `(error, output)`.
@@ -148,7 +145,6 @@ def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_c
     return Transformed(Recipe(checkify, fun, {"errors": errors}), run)
 
 
-@public
 @api_boundary
 def eval_shape(fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """As `jax.eval_shape`. No variable changes, and those made inside come back abstract.
@@ -160,7 +156,6 @@ def eval_shape(fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     return _stage_call(fun, args, kwargs, commits=False).result_shapes()
 
 
-@public
 @keeps_parameters
 def make_jaxpr(
     fun: Function | None = None,
@@ -192,7 +187,7 @@ def make_jaxpr(
 
         jax.make_jaxpr(stage_with_axes, axis_env=axis_env)()  # JAX's only way to bind named axes
         (call,) = calls
-        types = [access.typed(cell).aval for cell in call.staged.reads]
+        types = [access.type_of(cell) for cell in call.staged.reads]
         jaxpr = jax.make_jaxpr(call.staged.on_lists, axis_env=axis_env)(types, call.arrays)
         return (jaxpr, call.result_shapes()) if return_shape else jaxpr
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from statevar import _jax
+from statevar._compat import reduction
 from statevar.graph.callables import Function, HasRecipe, Recipe
-from statevar.pickles import reduction
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -110,5 +110,5 @@ class Transformed(HasRecipe):
 
 
 def _remake(transform: Function, fn: Function, options: dict[str, Any]) -> Any:
-    """Version 1 pickles name this function, so it stays here as it is."""
+    """What a pickle calls. Those of version 1 look for it here, under this name."""
     return transform(fn, **options)

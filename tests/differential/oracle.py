@@ -6,9 +6,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.differential.programs import DERIVATIVES, LANES, ROLLING_BACK, STEPS, TWO_BODIES, VIEWS
+from tests.differential.programs import (
+    DERIVATIVES,
+    INSIDE,
+    KINDS,
+    LANES,
+    ROLLING_BACK,
+    STEPS,
+    TWO_BODIES,
+    VIEWS,
+)
 
 ONCE = ("jit", "jit_of_dict", "remat", "plain_jit", "plain_cond", "plain_checkpoint")
+#: The outermost vmap maps these. The bounds of "level" differ from lane to lane.
+MAPPED = ("hidden", "level")
 
 
 @dataclasses.dataclass
@@ -23,8 +34,8 @@ class Config:
 def first_state():
     ramp = np.arange(4, dtype=np.float32)
     arrays = {"a": ramp / 4, "b": 1 - ramp / 3, "c": ramp / -5, "layer0": ramp / 7}
-    arrays |= {"rate": ramp / 2, "item": ramp / -2}
-    arrays |= {"hidden": np.ones((LANES, 4), np.float32), "n": np.int32(0)}
+    arrays |= {name: ramp / 2 - i / 4 for i, name in enumerate(KINDS + INSIDE)}
+    arrays |= dict.fromkeys(MAPPED, np.ones((LANES, 4), np.float32)) | {"n": np.int32(0)}
     return {name: jnp.asarray(x) for name, x in arrays.items()} | {"rng": jax.random.key(0)}
 
 
@@ -134,7 +145,9 @@ def _simple(kind, place, state, x, config):
         return state | {"n": state["n"] + 1}, x
     if kind == "hidden":
         hidden = 0.5 * state["hidden"] + jnp.cos(x)
-        return state | {"hidden": hidden}, x + hidden.reshape(-1, 4).mean(0)
+        level = 0.5 * state["level"] + jnp.sin(x)
+        x += hidden.reshape(-1, 4).mean(0) + level.reshape(-1, 4).mean(0)
+        return state | {"hidden": hidden, "level": level}, x
     if kind == "setting":
         return state, x + config.setting
     if kind == "layers":
@@ -160,12 +173,12 @@ def _lanes(body, state, x, config):
     ends, ys = [], []
     for lane in range(LANES):
         start = state | {"rng": jax.random.fold_in(fresh, lane)}
-        start |= {"hidden": state["hidden"][lane]} if is_outermost else {}
+        start |= {name: state[name][lane] for name in MAPPED if is_outermost}
         end, y = run(body, start, x + lane, config, lane)
         ends.append(end)
         ys.append(y)
     new = ends[0] | {"rng": kept if "draw" in traced(body, config) else state["rng"]}
-    new |= {"hidden": jnp.stack([end["hidden"] for end in ends])} if is_outermost else {}
+    new |= {name: jnp.stack([end[name] for end in ends]) for name in MAPPED if is_outermost}
     return new, sum(ys) / LANES
 
 

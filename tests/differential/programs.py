@@ -9,8 +9,12 @@ LANES = 2
 STEPS = 2
 DEPTH = 4
 
-#: "rate" is constrained, and "item" is one of the arrays of a structured variable.
-WHOLE = ["a", "b", "c", "tie", "rate", "item"]
+#: One variable of each of the other kinds: with scalar bounds, with bounds by element, with a
+#: bijector that couples the elements, frozen, and a wrapped Flax parameter.
+KINDS = ["rate", "bounded", "summed", "frozen", "flax"]
+#: One array of a dict, of a quantity and of a sparse matrix.
+INSIDE = ["item", "volts", "entries"]
+WHOLE = ["a", "b", "c", "tie", *KINDS, *INSIDE]
 #: Overlapping views: name -> (origin, index).
 VIEWS = {"left": ("a", slice(0, 2)), "middle": ("a", slice(1, 3)), "picked": ("b", [3, 0])}
 VIEWS["rates"] = ("rate", slice(2, 4))

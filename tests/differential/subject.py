@@ -2,12 +2,16 @@
 
 import contextlib
 
+import brainunit
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax.experimental import sparse
 
 import statevar as sv
-from tests.differential.programs import LANES, STEPS, VIEWS
+from tests.differential.programs import INSIDE, KINDS, LANES, STEPS, VIEWS
+from tests.table.kinds import RunningSum
 
 MESH = jax.make_mesh((LANES,), ("device",), (jax.sharding.AxisType.Auto,))
 
@@ -19,16 +23,16 @@ class Planned(Exception):
 class Item:
     """One array of a structured variable, read and assigned as the other places are."""
 
-    def __init__(self, pair):
-        self.pair = pair
+    def __init__(self, read, assign):
+        self._read, self._assign = read, assign
 
     @property
     def value(self):
-        return self.pair.value["item"]
+        return self._read()
 
     @value.setter
     def value(self, value):
-        self.pair["item"] = value
+        self._assign(value)
 
     def __setitem__(self, index, item):
         self.value = self.value.at[index].set(item)
@@ -46,6 +50,19 @@ class Model(sv.Module):
         self.tie = self.a
         self.rate = sv.TrainVar(state["rate"], transform=sv.positive(lower=-3.0))
         self.pair = sv.TrainVar({"item": state["item"], "count": np.int32(0)})
+        high = 3.0 + np.arange(4)
+        self.bounded = sv.TrainVar(state["bounded"], transform=sv.interval(-high, high))
+        self.summed = sv.TrainVar(state["summed"], transform=RunningSum())
+        self.frozen = sv.TrainVar(state["frozen"])
+        self.frozen.trainable = False
+        self.norm = sv.from_nnx(nnx.RMSNorm(4, rngs=nnx.Rngs(0)))
+        self.norm.scale = state["flax"]
+        self.voltage = sv.Variable(state["volts"] * brainunit.mV)
+        self.matrix = sv.Variable(
+            sparse.BCOO((state["entries"], np.arange(4)[:, None]), shape=(9,))
+        )
+        highs = 3.0 + np.arange(LANES)[:, None]
+        self.level = sv.Variable(state["level"], batch_axis=0, transform=sv.interval(-3, highs))
         self.views = {
             name: sv.VariableView(getattr(self, origin), index)
             for name, (origin, index) in VIEWS.items()
@@ -57,12 +74,23 @@ class Model(sv.Module):
 
     def at(self, place):
         if place == "item":
-            return Item(self.pair)
+            return Item(lambda: self.pair["item"], lambda x: self.pair.__setitem__("item", x))
+        if place == "volts":
+            millivolts = brainunit.mV
+            return Item(
+                lambda: self.voltage / millivolts, lambda x: self.voltage.update(x * millivolts)
+            )
+        if place == "entries":
+            return Item(lambda: self.matrix.data, lambda x: setattr(self.matrix, "data", x))
+        if place == "flax":
+            return self.norm.scale
         return self.views[place] if place in VIEWS else getattr(self, place)
 
     def state(self):
-        named = {name: getattr(self, name) for name in ("a", "b", "c", "hidden", "n", "rng")}
-        named |= {name: self.at(name) for name in ("rate", "item")}
+        named = {
+            name: getattr(self, name) for name in ("a", "b", "c", "hidden", "level", "n", "rng")
+        }
+        named |= {name: self.at(name) for name in KINDS + INSIDE}
         named |= {f"layer{i}": layer for i, layer in enumerate(self.layers)}
         return {name: variable.value for name, variable in named.items()}
 
@@ -91,7 +119,8 @@ def _simple(kind, place, m, x):
         m.n += 1
     elif kind == "hidden":
         m.hidden = 0.5 * m.hidden + jnp.cos(x)
-        return x + m.hidden.reshape(-1, 4).mean(0)
+        m.level = 0.5 * m.level + jnp.sin(x)
+        return x + m.hidden.reshape(-1, 4).mean(0) + m.level.reshape(-1, 4).mean(0)
     elif kind == "layers":
         for layer in m.layers:
             x = jnp.sin(jnp.add(x, layer))
@@ -165,7 +194,7 @@ def _statement(statement, m, setting):
             return f(x, lane)
 
     def lanes(x, lane):
-        mapped = m.hidden if m.hidden.ndim == 2 else None
+        mapped = [m.hidden, m.level] if m.hidden.ndim == 2 else None
         return sv.vmap(lambda i: f(x + i, i), mapped=mapped)(jnp.arange(LANES)).mean(0)
 
     def by_gradient(x, lane):

@@ -16,11 +16,16 @@ import pytest
 import statevar as sv
 from statevar import _jax
 from statevar._jax import fingerprint
-from statevar.core import access, structure
-from statevar.engine.watching import guards, of_code, of_data, places, reads
+from statevar._util import trees
+from statevar.cells import access
+from statevar.guards import checking as guards
+from statevar.guards import of_code, of_data, places, reads
 from statevar.runtime import buffers, executable, ports
 from statevar.transforms import batching
 from tests.differential import oracle, programs, python_state, subject
+
+# One of the settings is a 64-bit NumPy array that is changed in place.
+pytestmark = pytest.mark.filterwarnings("ignore:Plain JAX had kept the old contents")
 
 ERRORS = {"fail": subject.Planned, "lane": sv.TraceError, "size": sv.ShapeError}
 
@@ -118,7 +123,9 @@ def search(count, phases, seed, tried=None, settings=tuple(python_state.SETTINGS
     return len(tried)
 
 
-def test_the_law():
+def test_the_law(request):
+    if "STATEVAR_PROGRAMS" in os.environ:  # a long run compiles as users do
+        request.getfixturevalue("optimized")
     count, seed = int(os.getenv("STATEVAR_PROGRAMS", "60")), int(os.getenv("STATEVAR_SEED", "0"))
     assert search(count, [hypothesis.Phase.generate, hypothesis.Phase.shrink], seed) >= count
 
@@ -156,10 +163,10 @@ FAULTS = {
     "NumPy contents are not watched": (of_data, "_follow_array", lambda *_: None),
     "classes are not watched": (of_code, "COMPUTED_ATTRIBUTE", places.CLASS),
     "JAX keeps old values": (_jax, "forget_values", lambda: None),
-    "dicts are sorted": (structure.Structure, "is_sorted", lambda self: True),
+    "dicts are sorted": (trees.Structure, "is_sorted", lambda self: True),
     "a write is dropped": (access, "write_all", _dropping_a_write),
     "lanes share a key": (batching, "fork", _same_key_for_all),
-    "a pack misses an assignment": (buffers.Row, "release", lambda self: None),
+    "a pack misses an assignment": (buffers.PackRow, "release", lambda self: None),
     "a read array is donated": (buffers.Owned, "share", lambda self, cell: self.array),
     "executables are mixed up": (fingerprint.Fingerprint, "_value", _blind_to_numbers),
 }

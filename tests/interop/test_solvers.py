@@ -1,5 +1,7 @@
 """Other libraries are given a model, and agree with the same problem written purely."""
 
+from contextlib import nullcontext
+
 import blackjax
 import diffrax
 import jax
@@ -73,7 +75,9 @@ def test_optimistix_fits(wrap):
     f, start = sv.as_function(lambda _: model.residuals(), model)
     fit = wrap(lambda: f.assign(optimistix.least_squares(f, solver, start).value))
     for size in (2, 4):
-        model.y = Y * size / 2
+        is_baked_in = size == 4 and wrap is not sv.jit
+        with pytest.warns(sv.StateWarning, match="empties") if is_baked_in else nullcontext():
+            model.y = Y * size / 2
         fit()
         assert_allclose([model.size, model.rate], [size, 1.5], rtol=1e-4)
 

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import statevar as sv
-from statevar.core.attributes import attributes
+from statevar._util.attributes import attributes
 
 
 class Box(sv.Module):

@@ -16,7 +16,7 @@ import pytest
 from flax import nnx
 
 import statevar as sv
-from statevar.core.dtypes import DTYPES
+from statevar._util.dtypes import DTYPES
 from statevar.model_files import codecs
 from statevar.model_files import names as model_names
 from tests.storage.model_examples import ALLOW, Box, Plain, Point, assert_same, double

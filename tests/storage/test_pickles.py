@@ -28,7 +28,7 @@ def load(request):
 
 
 def test_the_stored_pickles_are_found():
-    assert {"pickles_v1", "pickles_v2"} <= {folder.name for folder in STORED}
+    assert {"pickles_v1", "pickles_v2", "pickles_v3"} <= {folder.name for folder in STORED}
 
 
 def test_variables(load):
@@ -130,8 +130,8 @@ def test_errors(load):
         assert isinstance(error, base) and error.args == (type(error).__name__,)
 
 
-@pytest.mark.parametrize("make", examples.KINDS, ids=lambda make: make.__name__)
-def test_new_pickles_name_public_names_only(make):
+def _named(stored):
+    """The module and the name of all that a pickle refers to."""
     named = set()
 
     class Recorder(pickle.Unpickler):
@@ -139,11 +139,24 @@ def test_new_pickles_name_public_names_only(make):
             named.add((module, name))
             return super().find_class(module, name)
 
-    Recorder(io.BytesIO(pickle.dumps(make()))).load()
+    Recorder(io.BytesIO(stored)).load()
+    return named
+
+
+@pytest.mark.parametrize("make", examples.KINDS, ids=lambda make: make.__name__)
+def test_new_pickles_name_public_names_only(make):
+    named = _named(pickle.dumps(make()))
     ours = {(module, name) for module, name in named if module.startswith("statevar")}
-    assert ours and ours <= {("statevar", name) for name in sv.__all__}
+    public = [getattr(sv, name) for name in sv.__all__ if name != "BATCH_AXIS"]
+    assert ours and ours <= {(item.__module__, item.__name__) for item in public}
     if make in (examples.streams, examples.module):
         assert not [module for module, _ in named if module.startswith("jax")]
+
+
+def test_the_newest_stored_pickles_name_what_is_written_now():
+    """So whoever moves a public name must list its old module in `_compat.py`, and store anew."""
+    fresh = pickle.dumps(examples.public_names(), protocol=4)
+    assert _named(fresh) == _named((STORED[-1] / "public_names.pickle").read_bytes())
 
 
 def test_a_pickle_of_a_newer_version_is_refused():

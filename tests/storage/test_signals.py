@@ -1,5 +1,7 @@
 """Signal handlers, other threads and the end of the program, all of which may save."""
 
+import _signal
+import faulthandler
 import random
 import signal
 import subprocess
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 
 import statevar as sv
+from statevar._util.signals import Uninterrupted
 from statevar.checkpoints.stores import folders
 from tests.storage.checkpoint_helpers import bits, filled, names_in, stored_value
 
@@ -242,3 +245,60 @@ def test_a_notice_outlasts_a_failed_save_and_is_reported_if_no_save_follows(tmp_
     late = sv.Checkpointer(tmp_path / "b", sv.Variable(1.0), preemption=True)
     with pytest.warns(sv.StateWarning, match="after the last call of save"), late:
         signal.raise_signal(signal.SIGTERM)
+
+
+GUESTS = {
+    "grad": lambda state: sv.grad(lambda x: advance(state) or x)(1.0),
+    "vmap": lambda state: sv.vmap(lambda x: advance(state) or x)(jnp.ones(2)),
+    "make_jaxpr": lambda state: sv.make_jaxpr(lambda: advance(state))(),
+    "lower": lambda state: sv.jit(lambda: advance(state)).lower(),
+}
+
+
+@pytest.mark.parametrize("name", GUESTS)
+def test_tracing_touches_no_handler(name, handlers, monkeypatch):
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(_signal, "signal", lambda *_: pytest.fail("a handler was replaced"))
+        GUESTS[name](counters())
+
+
+def test_a_native_handler_survives_donation_and_saves(tmp_path, handlers):
+    calls, state = [], counters()
+    step = sv.jit(lambda: advance(state))
+    signal.signal(signal.SIGUSR1, lambda number, _: calls.append(number))
+    with (tmp_path / "dump").open("w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, all_threads=False, chain=True)
+        try:
+            step(), step(), step(), sv.save(tmp_path / "c", state)
+            signal.raise_signal(signal.SIGUSR1)
+            with Uninterrupted():
+                signal.raise_signal(signal.SIGUSR1)
+                assert len(calls) == 1
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert (tmp_path / "dump").read_text().count("most recent call first") == len(calls) == 2
+
+
+@pytest.mark.parametrize("transform", [sv.jit, sv.grad, sv.remat])
+def test_a_handler_is_no_part_of_the_function_that_it_interrupts(transform, handlers):
+    count, seen, traces = sv.Variable(0.0), [], []
+
+    class Handler:
+        def __call__(self, number, frame):
+            seen.append((float(np.asarray(count.value)), len(seen)))
+
+    @transform
+    def step(x):
+        traces.append(x)
+        count.value += x
+        with sv.VariableStack():
+            signal.raise_signal(signal.SIGUSR1)
+        return x
+
+    signal.signal(signal.SIGUSR1, Handler())
+    step(1.0)
+    assert (seen, count.value) == ([(0, 0)], 1)
+    seen.append(None)
+    step(1.0)
+    assert len(traces) == (2 if transform is sv.grad else 1)

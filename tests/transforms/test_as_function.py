@@ -1,3 +1,5 @@
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,10 @@ class Line(sv.Module):
         return scale * (self.w @ self.x + self.b) * self.calls
 
 
+def emptying_caches():
+    return pytest.warns(sv.StateWarning, match=r"empties all of JAX's caches.*Put sv\.jit around")
+
+
 OTHER = {"b": jnp.float32(1), "w": jnp.array([3.0, 4.0])}
 
 
@@ -28,7 +34,8 @@ def test_other_variables_are_current_and_none_changes(wrap):
     g, step = wrap(f), sv.jit(lambda: line.x.update(line.x * 2))
     step()
     assert (g(params), g(OTHER, 2.0)) == (6.5, 30)
-    line.x.value = jnp.ones(2)
+    with emptying_caches() if wrap is jax.jit else contextlib.nullcontext():
+        line.x.value = jnp.ones(2)
     assert g(OTHER) == 8
     for expected in (15, 29):
         step()
@@ -54,7 +61,8 @@ def test_assigning_the_result_compiles_nothing_again(compilations):
     g(params), f(params), f.assign(OTHER)
     assert (g(params), line.b) == (3.5, 1)
     assert compilations.count("jit(function)") == 1
-    line.calls.value = 1.0  # the function reads this, and assigns it too
+    with emptying_caches():
+        line.calls.value = 1.0  # the function reads this, and assigns it too
     assert g(params) == 7
 
 
@@ -96,7 +104,20 @@ def test_a_changed_model_is_seen_under_plain_jax():
     f, params = sv.as_function(lambda: line() * line.training + sum(line.extra), line)
     g = jax.jit(f)
     assert g(params) == 3.5
-    line.eval()
+    with emptying_caches():
+        line.eval()
     assert g(params) == 0
-    line.extra.append(sv.Parameter(2.0))
+    with emptying_caches():
+        line.extra.append(sv.Parameter(2.0))
     assert g(params) == 2
+
+
+def test_the_fix_that_the_warning_names_leaves_other_functions_compiled():
+    traces, line = [], Line()
+    unrelated = jax.jit(lambda x: traces.append(x) or x)
+    f, params = sv.as_function(line, line)
+    g = sv.jit(jax.jit(f))
+    for scale in (1.0, 2.0, 3.0):
+        line.x.value = jnp.full(2, scale)
+        assert (unrelated(1.0), g(params)) == (1, 3 * scale + 0.5)
+    assert len(traces) == 1

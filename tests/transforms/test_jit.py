@@ -208,7 +208,7 @@ def test_a_warm_call_walks_no_model(monkeypatch):
     net = Net()
     grads = sv.jit(sv.grad(net.forward, wrt=net))
     grads(1.0), grads(1.0)
-    monkeypatch.setattr("statevar.engine.watching.guards.Guards.reason_against", None)
+    monkeypatch.setattr("statevar.guards.checking.Guards.reason_against", None)
     monkeypatch.setattr("statevar.graph.paths.contents", None)
     assert grads(3.0) == {"layers.0.w": 3}
 
@@ -358,3 +358,37 @@ def test_a_returned_module_may_hold_helpers_that_cannot_be_copied():
         return layer
 
     assert sv.jit(build)().w.value == 2
+
+
+def test_a_batch_size_that_is_replaced_unread_costs_no_trace():
+    state, traces = sv.Variable((1,), batch_axis=0), []
+
+    @sv.jit
+    def run(xs):
+        traces.append(xs.shape)
+        state.value = jnp.zeros(xs.shape[1])
+        sv.for_loop(lambda x: state.update(state + x), xs)
+
+    total = sv.jit(lambda: state.sum() / state.shape[0])
+    for size in (2, 3, 2, 4, 3, 3, 2, 2, 4, 2):
+        run(jnp.ones((3, size)))
+        assert (state.shape, state.tolist(), total()) == ((size,), [3] * size, 3)
+    assert len(traces) == 3
+
+
+@pytest.mark.parametrize(
+    "inner", [lambda f: f, sv.jit, sv.remat, lambda f: lambda: sv.cond(True, f, f)]
+)
+@pytest.mark.parametrize("old", [len, lambda state: state.value.size, lambda state: state.sum()])
+def test_a_batch_size_that_is_looked_at_first_is_current(old, inner):
+    state, seen = sv.Variable(jnp.ones(1), batch_axis=0), sv.Variable(0.0)
+
+    def resize():
+        seen.value = 1.0 * old(state)
+        state.value = jnp.ones(2)
+
+    run = sv.jit(inner(resize))
+    for size in (1, 3, 4, 3):
+        state.value = jnp.ones(size)
+        run()
+        assert (seen, state.shape) == (size, (2,))

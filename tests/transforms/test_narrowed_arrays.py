@@ -1,6 +1,7 @@
 """JAX keeps its 32-bit copy of a 64-bit NumPy array. A change made in place must still be seen."""
 
 import contextlib
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,9 @@ def test_a_cleared_function_sees_a_large_array_through_plain_jax(plain):
     other(1.0), step(jnp.ones(SIZES[1]))
     table[:] = 2
     step.clear_cache()
-    assert_array_equal(step(jnp.ones(SIZES[1])), table)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert_array_equal(step(jnp.ones(SIZES[1])), table)
+    assert ["caches were emptied" in str(warning.message) for warning in caught] == [True]
 
 
 def test_it_warns_where_jax_cannot_be_made_to_forget():

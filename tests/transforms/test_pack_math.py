@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import statevar as sv
-from statevar.runtime.buffers import Row
+from statevar.runtime.buffers import PackRow
 
 COUNT = 20
 OPERATIONS = [
@@ -28,7 +28,7 @@ OPERATIONS = [
 
 def packed(variables):
     """How many of them live in a pack."""
-    return sum(type(v._cell.value) is Row for v in variables)
+    return sum(type(v._cell.value) is PackRow for v in variables)
 
 
 def random_update(rng):

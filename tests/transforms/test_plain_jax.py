@@ -125,4 +125,5 @@ def test_a_variable_that_is_an_argument_of_plain_jax():
         k.value += 1
         return first, power()
 
-    assert f(sv.Parameter(2.0)) == (4, 9)
+    with pytest.warns(sv.StateWarning, match="empties all of JAX's caches"):
+        assert f(sv.Parameter(2.0)) == (4, 9)

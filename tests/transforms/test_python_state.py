@@ -256,7 +256,7 @@ def test_every_cache_sees_changes(case, transform):
 def hooks_taken(monkeypatch):
     """As if debuggers and profilers had all of Python's hooks."""
     if sys.version_info >= (3, 12):
-        monkeypatch.setattr("statevar.engine.watching.running._listen", lambda change: False)
+        monkeypatch.setattr("statevar.guards.running._listen", lambda change: False)
         yield
         return
     trace = sys.gettrace()

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import statevar as sv
-from statevar.runtime.buffers import Owned, Row
+from statevar.runtime.buffers import Owned, PackRow
 
 LARGE = (256, 256)
 
@@ -47,12 +47,12 @@ def forms(model):
 def test_the_switch():
     model = Counters()
     model.step()
-    assert forms(model) == (Row, Owned)
+    assert forms(model) == (PackRow, Owned)
     with sv.configure(donation=False, packing=False):
         model.step()
-        assert not {Row, Owned} & set(forms(model))
+        assert not {PackRow, Owned} & set(forms(model))
     model.step()
-    assert forms(model) == (Row, Owned) and model.counts() == {3}
+    assert forms(model) == (PackRow, Owned) and model.counts() == {3}
 
 
 def test_arrays_that_a_user_holds_stay_valid():
@@ -69,7 +69,7 @@ def test_arrays_that_a_user_holds_stay_valid():
     ):
         held.append((model.step(), 2 * step + 1))
         model.step()
-        assert forms(model) == (Row, Owned)
+        assert forms(model) == (PackRow, Owned)
         held += [(array, 2 * step + 2) for array in take()]
     model.step(model.large.value[0, 0] * 0 + 1), model.step()
     assert all((np.asarray(array) == count).all() for array, count in held)
@@ -92,7 +92,7 @@ def test_reads_writes_and_alternation_recompile_nothing(compilations):
         model.step()
         total = model.total()
         model.step()
-        assert forms(model) == (Row, Owned)
+        assert forms(model) == (PackRow, Owned)
         model.small[i] = ones
         return total, model.small[i + 20].value, model.large.value
 
@@ -109,7 +109,7 @@ def test_a_fresh_model_of_the_same_shapes_compiles_nothing(compilations):
     first.step(), first.step()
     compilations.clear()
     second.step()
-    assert forms(first) == forms(second) == (Row, Owned)
+    assert forms(first) == forms(second) == (PackRow, Owned)
     assert compilations == [] and (first.counts(), second.counts()) == ({2}, {1})
 
 
@@ -126,7 +126,7 @@ def test_interrupts_leave_every_variable_at_the_same_step(large):
     model, delays = Counters(large), random.Random(0)
     model.step(), model.step()
     small_form, large_form = forms(model)
-    assert small_form is Row and (large_form is Owned) == (large == LARGE)
+    assert small_form is PackRow and (large_form is Owned) == (large == LARGE)
     assert model.counts() == {2}
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -147,7 +147,7 @@ def test_interrupts_leave_every_variable_at_the_same_step(large):
 def test_a_refused_call_loses_nothing():
     model, deleted = Counters(), jnp.ones(())
     model.step(deleted), model.step(deleted)
-    assert forms(model) == (Row, Owned)
+    assert forms(model) == (PackRow, Owned)
     deleted.delete()
     for bad in (deleted, jnp.ones(3), "text"):
         with pytest.raises((RuntimeError, TypeError, ValueError)):
@@ -197,7 +197,7 @@ def test_a_reading_thread_never_meets_a_deleted_array():
     model, done, seen = Counters(), threading.Event(), []
     snapshot = sv.jit(lambda: jnp.stack([v.max() for v in (*model.small, model.large)]))
     model.step()
-    assert forms(model) == (Row, Owned)
+    assert forms(model) == (PackRow, Owned)
 
     def read():
         while not done.is_set():
@@ -233,7 +233,7 @@ def test_runs_are_bit_reproducible_whatever_is_read():
 
         for i in range(5):
             step()
-            assert sum(type(w._cell.value) is Row for w in weights) >= 48
+            assert sum(type(w._cell.value) is PackRow for w in weights) >= 48
             look(weights[i])
         return np.stack(weights).tobytes()
 

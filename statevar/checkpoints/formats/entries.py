@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from statevar._compat import pickled_as
+from statevar._util.dtypes import DTYPES
 from statevar.checkpoints.regions import Region, full_region
 from statevar.checkpoints.stores.failures import brief, is_failed_request
-from statevar.core.dtypes import DTYPES
-from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
-from statevar.pickles import pickled_as
+from statevar.state.variable import Variable
 
 
 @pickled_as("damage error")

@@ -10,15 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from statevar._util.dtypes import DTYPES, is_key, plain_numbers
+from statevar.cells.convert import refuse_lost_meaning
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.regions import Region, view
-from statevar.core.arraylike import unwrap
-from statevar.core.convert import refuse_lost_meaning
-from statevar.core.dtypes import DTYPES, is_key, plain_numbers
-from statevar.core.forms import Form
-from statevar.core.variable import Variable
 from statevar.errors import CheckpointError
 from statevar.graph.paths import ROOT_PATH, join, labels
+from statevar.state.arraylike import unwrap
+from statevar.state.forms import Form
+from statevar.state.variable import Variable
 
 
 class MappingSource(Source):
@@ -66,14 +66,14 @@ def _add_value(source: MappingSource, path: str, given: Any) -> None:
     """A variable gives its value. An array, or a pytree of them, is what the target is to store."""
     value = unwrap(given)
     kinds = (type(given).__name__,) if isinstance(given, Variable) else ()
-    form = Form.of(value, None) or Form(None, None)
+    form = Form.of(value, None)
     for i, (label, leaf) in enumerate(zip(form.labels, form.leaves(value, path), strict=True)):
         name = join(path, label) if label else path
         if name in source.entries:
             raise CheckpointError(f"The mapping has two values for '{name}'. Give one.")
         source.add(name, leaf)
         entry = source.entries[name]
-        source.entries[name] = dataclasses.replace(entry, kinds=kinds, meaning=form.meaning(i))
+        source.entries[name] = dataclasses.replace(entry, kinds=kinds, meaning=form.settings(i))
 
 
 class MsgpackSource(MappingSource):

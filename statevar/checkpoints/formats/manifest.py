@@ -28,7 +28,7 @@ from statevar.errors import CheckpointError
 FORMAT = "statevar-checkpoint"
 VERSION = 1
 
-#: The index of the arrays is compressed, and itself holds each chunk or pack of up to this size.
+#: The index of the arrays is compressed, and itself holds each chunk or bundle of up to this size.
 INLINE_BYTES = 1024
 
 #: This has room for over a million variables.
@@ -38,7 +38,7 @@ _FIELDS = ("path", "shape", "dtype", "kinds", "aliases", "key_shape", "is_raw", 
 
 
 class Place(NamedTuple):
-    """Where an entry's bytes are: from `offset` in a pack, or in chunks of an array of its own."""
+    """Where an entry's bytes are: from `offset` in a bundle, or in chunks of its own array."""
 
     array: str | None = None
     offset: int | None = None

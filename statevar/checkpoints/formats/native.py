@@ -60,13 +60,13 @@ class CheckpointSource(Source):
         return data.view(entry.data_dtype).reshape(entry.data_shape)
 
     def _read_pack(self, name: str) -> np.ndarray:
-        pack = self._arrays().find(name)
-        (length,) = pack.shape
+        bundle = self._arrays().find(name)
+        (length,) = bundle.shape
         if length > max(
             sum(size for size, _ in self._manifest.files.values()), manifest.INLINE_BYTES
         ):
-            raise ValueError("its pack claims more bytes than are stored")
-        return self._arrays().read(pack, [full_region(pack.shape)])[0]
+            raise ValueError("its bundle claims more bytes than are stored")
+        return self._arrays().read(bundle, [full_region(bundle.shape)])[0]
 
     def _read_chunks(
         self, entry: Entry, place: Place, regions: Sequence[Region]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from statevar._util.dtypes import key_type
 from statevar.checkpoints import routes
 from statevar.checkpoints.formats.entries import Entry
 from statevar.checkpoints.formats.in_memory import MappingSource, is_numbers, leaves, unpacked
@@ -21,7 +22,6 @@ from statevar.checkpoints.regions import Region
 from statevar.checkpoints.routes.interface import KEY_NOTES
 from statevar.checkpoints.stores.files import is_file, read_part
 from statevar.checkpoints.stores.locations import INDEX, MANIFEST, ORBAX_METADATA
-from statevar.core.dtypes import key_type
 from statevar.errors import CheckpointError
 from statevar.graph.paths import join
 

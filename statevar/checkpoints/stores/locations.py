@@ -13,7 +13,7 @@ from statevar.checkpoints.stores.files import contents, is_link, names_in
 from statevar.checkpoints.stores.objects import ObjectPath
 from statevar.errors import CheckpointError
 
-PathLike: TypeAlias = "str | os.PathLike[str]"
+PathLike: TypeAlias = str | os.PathLike[str]
 
 MANIFEST = "statevar.json"
 ORBAX_METADATA = "_METADATA"

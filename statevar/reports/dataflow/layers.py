@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from statevar.core.dtypes import is_key
-from statevar.core.variable import Variable
+from statevar._util.dtypes import is_key
 from statevar.graph.flax_filters import is_random_stream
-from statevar.graph.module import Module
 from statevar.graph.paths import Graph, Target, join
-from statevar.graph.walk import walk
 from statevar.interop.flax_base import FlaxWrapper
+from statevar.state.module import Module
+from statevar.state.variable import Variable
+from statevar.state.walk import walk
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,7 +52,7 @@ class Layer:
             layer = layer.parent
 
 
-class Structure:
+class Anatomy:
     """The layers of a target.
 
     Attributes:
@@ -101,4 +101,4 @@ def _counts(member: Variable | Module) -> bool:
     """False of random streams."""
     if is_random_stream(member):
         return False
-    return isinstance(member, Module) or bool(member._cell.form) or not is_key(member.dtype)
+    return isinstance(member, Module) or not member._form.is_plain or not is_key(member.dtype)

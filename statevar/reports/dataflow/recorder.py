@@ -13,12 +13,11 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from statevar.core.structure import PyTree
-from statevar.core.variable import Variable
-from statevar.graph import trees
-from statevar.graph.walk import is_stateful
+from statevar._util import trees
+from statevar._util.trees import PyTree, is_stateful
 from statevar.models.interception import Interceptor, LayerCall, Run, known_as
-from statevar.reports.dataflow.layers import Layer, Structure
+from statevar.reports.dataflow.layers import Anatomy, Layer
+from statevar.state.variable import Variable
 
 #: Starts the name of a call's scope, and of its marks. The call's number follows.
 TAG = "statevar_call_"
@@ -37,7 +36,7 @@ class TracedCall:
 
 
 class Recorder(Interceptor):
-    def __init__(self, structure: Structure) -> None:
+    def __init__(self, structure: Anatomy) -> None:
         self.structure = structure
         self.calls: list[TracedCall] = []
         self.running: list[Layer] = []

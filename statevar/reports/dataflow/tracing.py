@@ -9,19 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from statevar.core.cell import Cell
-from statevar.core.stored import path_of_part
-from statevar.core.user_code import warn
-from statevar.core.variable import TrainVar, Variable
+from statevar._util import trees
+from statevar._util.trees import is_stateful
+from statevar._util.user_code import warn
+from statevar.cells.cell import Cell
 from statevar.engine.capture import StagingFrame, stage
-from statevar.graph import trees
 from statevar.graph.paths import Target
-from statevar.graph.walk import is_stateful
 from statevar.reports.dataflow.graph import Dataflow, Node
-from statevar.reports.dataflow.layers import Structure
+from statevar.reports.dataflow.layers import Anatomy
 from statevar.reports.dataflow.operations import Flattener, Value
 from statevar.reports.dataflow.recorder import Recorder, mapped
 from statevar.reports.dataflow.state import State
+from statevar.state.variable import TrainVar, Variable
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
@@ -32,13 +31,13 @@ def inspect_model(
     kwargs: Mapping[str, Any] | None,
     method: str | None,
     depth: int | None,
-) -> tuple[Structure, Dataflow | None]:
+) -> tuple[Anatomy, Dataflow | None]:
     """The layers of a model and, if there is anything to call it with, their dataflow."""
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth must be None or an int from 0 up, but got {depth!r}.")
-    structure = Structure(model)
+    anatomy = Anatomy(model)
     if not inputs and kwargs is None and method is None:
-        return structure, None
+        return anatomy, None
     method = method or "__call__"
     if not callable(getattr(model, method, None)):
         raise TypeError(
@@ -48,7 +47,7 @@ def inspect_model(
     arguments = tuple(inputs), dict(kwargs or {})
     named = _named_inputs(*arguments)
     arrays = [(name, leaf) for name, leaf in named if not isinstance(leaf, Variable)]
-    recorder = Recorder(structure)
+    recorder = Recorder(anatomy)
 
     def forward(*tracers: jax.Array) -> None:
         remaining = iter(tracers)
@@ -56,10 +55,10 @@ def inspect_model(
             lambda x: next(remaining) if isinstance(x, _ARRAYS) else x, arguments
         )
         run = functools.partial(getattr(model, method), *args, **keywords)
-        recorder.record(structure.root, method, run)
+        recorder.record(anatomy.root, method, run)
 
     try:
-        with recorder.intercepting(module for module, _ in structure.modules.values()):
+        with recorder.intercepting(module for module, _ in anatomy.modules.values()):
             staged, _ = stage(forward, [leaf for _, leaf in arrays], StagingFrame(commits=False))
     except Exception as error:
         if any(type(x) in (tuple, list) and x and {*map(type, x)} == {int} for x in inputs):
@@ -75,9 +74,9 @@ def inspect_model(
     for item, value in zip(staged.closure, values, strict=False):
         variable = item.variable() if isinstance(item, Cell) else None
         key = id(variable)
-        for role, names in (("weight", structure.parameters), ("input", variables_given)):
-            if key in names:
-                starts[value] = Node(role, path_of_part(names[key], item), aval=value.aval)
+        for role, names in (("weight", anatomy.parameters), ("input", variables_given)):
+            if isinstance(item, Cell) and key in names:
+                starts[value] = Node(role, item.path_below(names[key]), aval=value.aval)
         if isinstance(variable, TrainVar) and value not in starts:
             strays.append(item)
     if strays:
@@ -88,18 +87,18 @@ def inspect_model(
         )
     flattener = Flattener(recorder.calls)
     results = flattener.run(staged.jaxpr, values)
-    old = _by_path(zip(staged.closure, values, strict=False), structure)
-    new = _by_path(zip(staged.writes, results, strict=False), structure)
+    old = _by_path(zip(staged.closure, values, strict=False), anatomy)
+    new = _by_path(zip(staged.writes, results, strict=False), anatomy)
     state = State(flattener.operations, old, new)
-    return structure, Dataflow(flattener.operations, starts, state, depth)
+    return anatomy, Dataflow(flattener.operations, starts, state, depth)
 
 
-def _by_path(pairs: Iterable[tuple[object, Value]], structure: Structure) -> dict[str, Value]:
+def _by_path(pairs: Iterable[tuple[object, Value]], anatomy: Anatomy) -> dict[str, Value]:
     """Of cells and constants with their values, those that are the model's own variables."""
     found = {}
     for item, value in pairs:
-        if isinstance(item, Cell) and id(item.variable()) in structure.parameters:
-            found[path_of_part(structure.parameters[id(item.variable())], item)] = value
+        if isinstance(item, Cell) and id(item.variable()) in anatomy.parameters:
+            found[item.path_below(anatomy.parameters[id(item.variable())])] = value
     return found
 
 

@@ -13,7 +13,7 @@ import rich.cells
 import rich.console
 import rich.text
 
-from statevar.pickles import pickled_as
+from statevar._compat import pickled_as
 
 
 def printable(text: str) -> str:

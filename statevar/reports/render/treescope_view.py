@@ -7,12 +7,11 @@ from typing import Any
 import treescope.formatting_util
 import treescope.repr_lib
 
-from statevar.core.attributes import attributes
-from statevar.core.convert import Placeholder
-from statevar.core.forms import Form
-from statevar.core.frames import current_frame, peek
-from statevar.core.variable import Variable
-from statevar.core.view import VariableView
+from statevar._util.attributes import attributes
+from statevar.cells.convert import Placeholder
+from statevar.cells.frames import current_frame, peek
+from statevar.state.variable import Variable
+from statevar.state.view import VariableView
 
 
 def render(obj: Any, path: str | None, subtree_renderer: Any) -> Any:
@@ -32,10 +31,10 @@ def _variable_fields(variable: Variable) -> dict[str, Any]:
     if isinstance(variable, VariableView):
         return {"origin": variable.origin, "index": variable.index}
     # Peeking is no read: looking at a variable joins no stack, and is allowed under plain JAX.
-    form = variable._cell.form or Form(None, None)
+    form, cells = variable._in_effect()
     arrays = []
-    for part in variable._cell.parts:
-        value = peek(part, current_frame()).shared()
+    for cell in cells:
+        value = peek(cell, current_frame()).shared()
         arrays.append(value.leaf if isinstance(value, Placeholder) else form.presented(value))
     batch_axis, axis_names, _ = variable._layout
     given = {"transform": form.transform, "batch_axis": batch_axis, "axis_names": axis_names}

@@ -1,1 +1,0 @@
-"""Variables, the frames that hold their traced values, and their containers."""

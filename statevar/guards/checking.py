@@ -1,0 +1,209 @@
+"""Whether a cached trace still describes the program, and what has changed if it does not."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from statevar import _jax
+from statevar._util.trees import is_stateful
+from statevar.cells.cell import Cell, Layout
+from statevar.cells.convert import type_name
+from statevar.cells.frames import Frame, peek
+from statevar.cells.watch import note_read
+from statevar.cells.watch_state import Observation, epochs
+from statevar.guards.expectations import (
+    MOST_COMPARED_BYTES,
+    Contents,
+    Expectation,
+    Items,
+    Same,
+    is_compared_array,
+)
+from statevar.guards.places import Guard, Place
+from statevar.guards.polling import compile_poll
+from statevar.guards.reads import reads_of
+from statevar.guards.running import Run, note_code
+
+
+class Reason(NamedTuple):
+    """Why a trace cannot be used."""
+
+    text: str
+    #: Whether a value changed that could have been an input. A new model or shape needs its trace.
+    is_avoidable: bool = False
+    #: Whether the trace holds a large array that the program has replaced.
+    wastes_memory: bool = False
+
+
+class Guards:
+    """All that one trace depends on. It keeps none of it alive, but for plain values.
+
+    Modules and variables announce their changes, so they are only looked at after one. Everything
+    else is polled at each call.
+
+    Attributes:
+        checked_at: The structure epoch at which everything was last seen to hold, outside frames.
+        poll: Whether all that is polled still holds. It may say False when unsure.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        observations: Sequence[Observation],
+        types: dict[Cell, tuple[_jax.Aval, Layout]],
+        resizable: Container[Cell],
+        given: Sequence[object],
+        on_death: Callable[[Reason], None],
+    ) -> None:
+        """Make the guards.
+
+        Args:
+            run: The code that ran.
+            observations: The reads that modules and variables announced.
+            types: What each variable that was looked at must be like.
+            resizable: Those whose batch axis may have any length.
+            given: The function, and the arguments that are no arrays.
+            on_death: Is called when an object that the trace depends on has been collected.
+        """
+        self._types, self._resizable = types, resizable
+        self._on_death = on_death
+        self._settings = epochs.traces
+        self._observed = [(weakref.ref(owner), what, how) for owner, what, how in observations]
+        self.checked_at: int | None = None
+        self.poll: Callable[[], bool] = _unsure
+        given = [*given, *(cell.variable() for cell in types)]
+        self._guards, self._searches, self._code = reads_of(run, observations, given, self._restart)
+        self._own = [guard for guard in self._guards if guard.is_own]
+        if self._own:
+            with _lock:
+                _changing_themselves.add(self)
+
+    def _restart(self) -> Callable[[object, Place | None], Any]:
+        self._references: dict[int, weakref.ref[Any]] = {}
+        return self._refer
+
+    def _refer(self, obj: object, place: Place | None) -> weakref.ref[Any]:
+        known = self._references.get(id(obj))
+        if known is None or known() is not obj:
+            # The callback must not hold the place, and so this reference, in a cycle.
+            is_value = place is not None and not is_stateful(obj)
+            name = place if is_value else f"a {type(obj).__name__} that it used"
+            reason = Reason(f"{name} was replaced", is_avoidable=is_value)
+            callback = functools.partial(_died, self._on_death, reason)
+            known = self._references[id(obj)] = weakref.ref(obj, callback)
+        return known
+
+    def hold_outside_frames(self) -> bool:
+        epoch = epochs.structure
+        if self.checked_at == epoch and self.poll():
+            return True
+        self.checked_at = None
+        if self.reason_against(None) is not None:
+            return False
+        if self.poll is _unsure:
+            self.poll = compile_poll(self._guards, self._searches)
+        self.checked_at = epoch
+        return True
+
+    def hold(self, frame: Frame | None) -> bool:
+        return self.hold_outside_frames() if frame is None else self.reason_against(frame) is None
+
+    def reason_against(self, frame: Frame | None) -> Reason | None:
+        """Look at everything, and give the first difference."""
+        if self._settings != epochs.traces:
+            return Reason("sv.configure changed a setting")
+        values: dict[Place, object] = {}
+        for guard in self._guards:
+            parent = values[guard.parent] if guard.parent in values else guard.parent.current()
+            value = values[guard] = guard.step.take(parent, guard.key)
+            if not guard.accepts(value):
+                return _reason(guard, value)
+        for search in self._searches:
+            if not search.holds():
+                return Reason(f"a {type(search.module()).__name__} holds other variables or layers")
+        for cell, (aval, layout) in self._types.items():
+            binding = peek(cell, frame)
+            is_alike = binding.aval == aval or (
+                cell in self._resizable and _differs_in_batch_only(binding.aval, aval, layout)
+            )
+            if not is_alike or binding.layout != layout:
+                was = "has no array" if aval is None else f"was {type_name(aval)}"
+                return Reason(f"{cell} {was}, and has changed its shape, axes or sharding")
+        return None
+
+    def stale_array(self, constants: Iterable[object]) -> Guard | None:
+        """A NumPy array of which JAX gave the trace the contents from before a change."""
+        shapes = {constant.shape for constant in constants if isinstance(constant, np.ndarray)}
+        for guard in self._guards:
+            if guard.is_own or not isinstance(guard.expected, Contents | Same):
+                continue
+            array = guard.current()
+            # To narrow a whole data set, of which the function took a slice, would be slow.
+            is_used = isinstance(array, np.ndarray) and array.shape in shapes
+            if (is_used or is_compared_array(array)) and _jax.has_stale_conversion(array):
+                return guard
+        return None
+
+    def replay(self) -> None:
+        """Tell the enclosing traces that they depend on all of this too."""
+        for ref, what, reading in self._observed:
+            if (owner := ref()) is not None:
+                note_read(owner, what, reading)
+        for code, scope, lines in self._code:
+            note_code(code, scope.current(), lines)
+
+    def _take_over(self, guard: Guard) -> None:
+        value = guard.current()
+        if isinstance(guard.expected, Expectation) and not guard.accepts(value):
+            guard.expected = guard.expected.renewed(value, lambda obj: self._refer(obj, guard))
+            self.poll = _unsure
+
+
+def _unsure() -> bool:
+    return False
+
+
+def _died(on_death: Callable[[Reason], None], reason: Reason, _: object) -> None:
+    on_death(reason)
+
+
+def _differs_in_batch_only(now: _jax.Aval, then: _jax.Aval, layout: Layout) -> bool:
+    if now is None or now.ndim != then.ndim:
+        return False
+    shape, axis = list(now.shape), layout.batch_axis or 0
+    shape[axis] = then.shape[axis]
+    return bool(now.update(shape=tuple(shape)) == then)
+
+
+def _reason(guard: Guard, value: Any) -> Reason:
+    expected = guard.expected
+    change = expected.change(value) if isinstance(expected, Expectation) else "was replaced"
+    old = expected.constant() if isinstance(expected, Same) else None
+    is_large = isinstance(old, jax.Array | np.ndarray) and old.nbytes > MOST_COMPARED_BYTES
+    is_model = is_stateful(value) or (isinstance(expected, Items) and expected.has_members)
+    return Reason(f"{guard} {change}", is_avoidable=not is_model, wastes_memory=is_large)
+
+
+_changing_themselves: weakref.WeakSet[Guards] = weakref.WeakSet()
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def accepting_own_changes() -> Iterator[None]:
+    """While a function is traced. What it adds to a count or a log then outdates no other trace."""
+    with _lock:
+        own = [(guards, guard) for guards in _changing_themselves for guard in guards._own]
+    holding = [(guards, guard) for guards, guard in own if guard.accepts(guard.current())]
+    try:
+        yield
+    finally:
+        for guards, guard in holding:
+            guards._take_over(guard)

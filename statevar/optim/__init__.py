@@ -1,0 +1,1 @@
+"""Optax transformations, with their state in variables."""

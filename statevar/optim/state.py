@@ -1,0 +1,124 @@
+"""What an optimizer holds: its settings, and Optax's state as variables laid out like weights."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from statevar._util.trees import PyTree
+from statevar.cells import access
+from statevar.cells.cell import Cell
+from statevar.cells.convert import placed
+from statevar.state.containers import VarDict, register_dict
+from statevar.state.forms import is_array_data
+from statevar.state.variable import Variable
+
+#: The trained variables by path.
+Params: TypeAlias = dict[str, Variable]
+#: What Optax sees of them: the cell of each array, by its path.
+Arrays: TypeAlias = dict[str, Cell]
+
+
+def state_keys(path: Sequence[object]) -> tuple[Hashable, ...]:
+    """A leaf's keys in `state`, from its path in JAX's terms."""
+
+    def bare(entry: object) -> Hashable:
+        return next(getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name))
+
+    return tuple(map(bare, path)) or ("value",)
+
+
+def owner_of(path: Sequence[object], params: Arrays) -> str | None:
+    """The parameter that a leaf of the state belongs to. Optax keeps such leaves under its key."""
+    for entry in reversed(path):
+        if isinstance(entry, jax.tree_util.DictKey) and entry.key in params:
+            return entry.key
+    return None
+
+
+def parameter_or_first(owner: str | None, params: Arrays) -> Cell:
+    """State that belongs to no parameter, such as a count, goes to the devices of the first."""
+    return params[owner or next(iter(params))]
+
+
+def as_variables(state: PyTree, params: Arrays) -> Any:
+    """Optax's state as nested dicts, so that its variables have paths."""
+    root: dict[Hashable, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(state):
+        *parents, last = state_keys(path)
+        branch = root
+        for key in parents:
+            branch = branch.setdefault(key, {})
+        branch[last] = state_variable(leaf, owner_of(path, params), params)
+    return _with_var_dicts(root)
+
+
+def _with_var_dicts(state: Any) -> Any:
+    """`state[key] = x` then assigns a value, and warm calls have fewer plain dicts to check."""
+    if not isinstance(state, dict):
+        return state
+    if all(isinstance(item, Variable) for item in state.values()):
+        return VarDict(state)
+    return {key: _with_var_dicts(item) for key, item in state.items()}
+
+
+def state_variable(leaf: Any, owner: str | None, params: Arrays) -> Variable:
+    """State in the shape of its parameter is laid out as that is. Any other is replicated."""
+    param = access.typed(parameter_or_first(owner, params))
+    is_alike = owner is not None and np.shape(leaf) == param.aval.shape
+    _, names, sharding = param.layout
+    if not is_alike:
+        mesh = sharding.mesh if isinstance(sharding, jax.NamedSharding) else None
+        sharding, names = None if mesh is None else jax.NamedSharding(mesh, jax.P()), None
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        leaf = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    else:
+        leaf = placed(jnp.asarray(leaf), sharding)
+    variable = Variable(leaf, axis_names=names, ready_to_trace=True)
+    cell = cell_of(variable)
+    cell.relayout(cell.layout._replace(sharding=sharding))
+    return variable
+
+
+def cell_of(slot: Variable) -> Cell:
+    """Each variable of the state is one array."""
+    (cell,) = slot._cells
+    return cell
+
+
+def in_dtype_of(slot: Variable, value: jax.Array) -> jax.Array:
+    """Float32 gradients make Optax widen bfloat16 state, but a variable keeps its dtype."""
+    dtypes = slot.dtype, jnp.result_type(value)
+    are_floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes)
+    return jnp.asarray(value, slot.dtype) if are_floats else value
+
+
+class OptimizerSettings(dict[str, Any]):
+    """As on a module, a number that is assigned over a variable becomes that variable's value."""
+
+    __slots__ = ()
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(self.get(name), Variable) and is_array_data(value):
+            self[name].value = value
+        else:
+            super().__setitem__(name, value)
+
+    def update(self, /, *sources: Any, **settings: Any) -> None:
+        for name, value in dict(*sources, **settings).items():
+            self[name] = value
+
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Files hold a plain dict."""
+        return dict, (), None, None, iter(self.items())
+
+
+register_dict(OptimizerSettings)

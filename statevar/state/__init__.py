@@ -1,0 +1,1 @@
+"""What users hold: variables, views, containers, stacks and modules."""
