@@ -93,7 +93,9 @@ def changes_what_it_gets(code: types.CodeType, offset: int) -> bool:
     """Whether the attribute that is read here starts a target, as `a.b` does in `a.b[k] += 1`."""
     steps = list(dis.get_instructions(code))
     here: Any = next(step.positions for step in reversed(steps) if step.offset <= offset)
-    for step in steps if here.col_offset is not None else ():
+    if here.col_offset is None:
+        return False
+    for step in steps:
         span: Any = step.positions
         is_store = step.opname in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR", "STORE_ATTR")
         is_method = step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval in _CHANGING

@@ -149,10 +149,10 @@ def _check_mixed_kinds(arrays: list[Any], subject: object) -> None:
 def _cast(array: Any, dtype: Any, subject: object) -> jax.Array:
     if isinstance(array, jax.Array) and array.dtype == dtype and not array.aval.weak_type:
         return array
-    if _kind(array.dtype) == _kind(dtype) == _INTEGER and array.size and array.dtype != dtype:
+    is_other_integer = _kind(array.dtype) == _kind(dtype) == _INTEGER and array.dtype != dtype
+    if is_other_integer and array.size and not isinstance(array, _jax.Tracer):
         limits = jnp.iinfo(dtype)
-        concrete = not isinstance(array, _jax.Tracer)
-        for extreme in (int(np.min(array)), int(np.max(array))) if concrete else ():
+        for extreme in int(np.min(array)), int(np.max(array)):
             if not limits.min <= extreme <= limits.max:
                 raise DTypeError(
                     f"{extreme} does not fit {np.dtype(dtype)}, the dtype for {subject}. "

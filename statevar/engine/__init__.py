@@ -1,1 +1,1 @@
-"""Running a function once to learn what it reads, writes and returns, and when that still holds."""
+"""Running a function once, to learn what it reads, writes and returns."""

@@ -1,1 +1,1 @@
-"""Modules, and the paths and filters that find the variables in them."""
+"""The paths and filters that find the variables in a model, and warnings about missed ones."""

@@ -21,7 +21,9 @@ def dropped_members(target: Target) -> Iterator[Dropped]:
     """Of each stack in `target`. To train or save one of these does nothing for the model."""
     graphs: dict[int, Graph] = {}
     for stack, _, _ in walk(target, is_container, kinds=(list, tuple, dict)):
-        for key, variable in stack.items() if isinstance(stack, VariableStack) else ():
+        if not isinstance(stack, VariableStack):
+            continue
+        for key, variable in stack.items():
             source = stack._sources.get(variable._cells[0])
             if source is None or (module := source.module()) is None:
                 continue
@@ -36,6 +38,6 @@ def dropped_members(target: Target) -> Iterator[Dropped]:
 
 
 def warn_of_dropped_members(target: Target) -> None:
-    for dropped in dropped_members(target):
-        warn(dropped.message)
-        return
+    first = next(dropped_members(target), None)
+    if first is not None:
+        warn(first.message)

@@ -1,1 +1,1 @@
-"""Bridges to Optax and Flax."""
+"""Bridges to other libraries: Flax's modules, and the items of an Orbax checkpoint."""

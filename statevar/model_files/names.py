@@ -101,9 +101,10 @@ def name_of(obj: Any) -> str | None:
     short = getattr(obj, "__name__", None)
     if is_ours(obj) and getattr(sys.modules["statevar"], str(short), None) is obj:
         return f"statevar.{short}"
-    for home in _HOMES if isinstance(short, str) else ():
-        if getattr(sys.modules.get(home), "__dict__", {}).get(short) is obj:
-            return f"{home}.{short}"
+    if isinstance(short, str):
+        for home in _HOMES:
+            if getattr(sys.modules.get(home), "__dict__", {}).get(short) is obj:
+                return f"{home}.{short}"
     if type(obj).__module__ == _CONSTRAINTS:  # NumPyro compares these by identity
         constants = vars(sys.modules[_CONSTRAINTS]).items()
         return next((f"{_CONSTRAINTS}.{name}" for name, one in constants if one is obj), None)

@@ -286,7 +286,8 @@ def _check_ours(path: Path) -> str | None:
         file = found if _MARK.search(_text(found)) else None
     if file is None:
         raise CheckpointError(f"{path} is not a statevar model. {advice}")
-    for child in sorted(path.iterdir()) if path.is_dir() else ():
+    children = sorted(path.iterdir()) if path.is_dir() else []
+    for child in children:
         if child.name in (WEIGHTS, ARRAYS):
             manifest.check_ours(child)
         elif child != file and not drafts.PATTERN.fullmatch(child.name):

@@ -163,7 +163,8 @@ class Optimizer(Module):
             >>> print(sv.Optimizer(w, optax.sgd(0.25)).minimize(lambda: w * w), w.value)
             1.0 0.5
         """
-        for name in extra.keys() & parameter_names(loss):
+        if meant_for_loss := extra.keys() & parameter_names(loss):
+            name = min(meant_for_loss)
             raise TypeError(
                 f"minimize passes {name}= to the transformation, not to the loss. Give it by "
                 f"position, or use functools.partial(loss, {name}=...)."

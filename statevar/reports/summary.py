@@ -252,8 +252,9 @@ def _holdings(
 ) -> dict[Call | Layer, list[Layer]]:
     """The layers whose variables each row stands for. Of two rows, the earlier here counts them."""
     holdings: dict[Call | Layer, list[Layer]] = {}
-    for call in sorted(flow.calls, key=lambda call: call not in flow.layers) if flow else ():
-        holdings[call] = [call.layer, *(inner.layer for inner in flow.hidden.get(call, ()))]  # type: ignore[union-attr]
+    if flow is not None:
+        for call in sorted(flow.calls, key=lambda call: call not in flow.layers):
+            holdings[call] = [call.layer, *(inner.layer for inner in flow.hidden.get(call, ()))]
     users = collections.defaultdict(list)
     for key, layers in holdings.items():
         for layer in layers:
@@ -302,10 +303,11 @@ def _call_rows(flow: Dataflow) -> tuple[dict[Call | Layer, Row], dict[Call | Lay
         now, carried = previous[call]
         parts, rest = [], now
         # A residual stream gains a source at every block, and would fill the table.
-        for n in range(len(now), _MOST_SOURCES - 1, -1) if len(now) > _MOST_SOURCES else ():
-            if earlier := first_with.get(tuple(now[:n])):
-                parts, rest = [f"all that feeds {label(earlier)}"], now[n:]
-                break
+        if len(now) > _MOST_SOURCES:
+            for count in range(len(now), _MOST_SOURCES - 1, -1):
+                if earlier := first_with.get(tuple(now[:count])):
+                    parts, rest = [f"all that feeds {label(earlier)}"], now[count:]
+                    break
         first_with.setdefault(tuple(now), call)
         groups = ", ".join([*parts, *map(label, rest)]), ", ".join(map(label, carried))
         texts[call] = "; last step: ".join(groups).removeprefix("; ") if carried else groups[0]

@@ -73,9 +73,8 @@ class Connection(NamedTuple):
                 holder = Owned(plain_array(cell))
                 lent.add(holder)  # whoever assigned the array may still have it
                 cell.replace(holder)
-        elif port.outputs or not isinstance(
-            value, Owned | PackRow
-        ):  # a reader leaves those in place
+        elif port.outputs or not isinstance(value, Owned | PackRow):
+            # A function that only reads leaves those two holders in place, for the step.
             cell.replace(plain_array(cell))
             return Address(cell, "value")
         return Address(cell.value)

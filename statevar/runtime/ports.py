@@ -29,7 +29,7 @@ PACK_FROM_COUNT = 48
 PACK_LENGTH = 16
 FEWEST_OF_ONE_FORMULA = 8
 
-#: Some variables, as positions in a list of `Access`s.
+#: Some variables, as positions in the list of how each is accessed.
 Group: TypeAlias = list[int]
 
 

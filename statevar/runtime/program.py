@@ -118,7 +118,7 @@ class Program:
         return [_type_of(array) for array in map(getattr, *self._sources)]
 
     def run_with(self, compiled: jax.stages.Compiled) -> None:
-        """Access what was compiled from `lower` in place of the jitted function."""
+        """Run what was compiled from `lower` in place of the jitted function."""
         self.executable = compiled  # type: ignore[assignment]
         self._settled, self._is_compiled = [], True
 

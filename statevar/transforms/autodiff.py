@@ -170,8 +170,10 @@ def _warn_of_shared_arguments(args: Args, kwargs: Kwargs, positions: Sequence[in
     chosen = {
         id(x) for x in jax.tree.leaves([args[i] for i in positions], is_stateful) if is_stateful(x)
     }
+    if not chosen:
+        return
     fixed = [arg for i, arg in enumerate(args) if i not in positions] + list(kwargs.values())
-    for visit in walk(fixed, is_plain_container) if chosen else ():
+    for visit in walk(fixed, is_plain_container):
         if id(visit.node) in chosen:
             warn(
                 f"The same {type(visit.node).__name__} is given as a differentiated argument and "

@@ -48,7 +48,8 @@ def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.ex
 
     @api_boundary
     def for_arguments(*args: Any, **kwargs: Any) -> jax.export.Exported:
-        for leaf in filter(is_stateful, jax.tree.leaves((args, kwargs), is_stateful)):
+        leaf = next(filter(is_stateful, jax.tree.leaves((args, kwargs), is_stateful)), None)
+        if leaf is not None:
             raise TypeError(
                 f"An exported function takes only arrays, but got a {type(leaf).__name__}. Close "
                 "over it, as in sv.export(lambda x: model(x), model)."

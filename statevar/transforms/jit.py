@@ -324,8 +324,10 @@ def jit(fun: Function | None = None, /, **options: Any) -> Any:
         >>> print(total.value)
         3.0
     """
-    for name in options.keys() - _OPTIONS:
-        raise TypeError(f"sv.jit has no option {name!r}. It takes {', '.join(sorted(_OPTIONS))}.")
+    if unknown := options.keys() - _OPTIONS:
+        raise TypeError(
+            f"sv.jit has no option {min(unknown)!r}. It takes {', '.join(sorted(_OPTIONS))}."
+        )
     return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
 
 

@@ -188,8 +188,9 @@ def sync(path: Path) -> None:
 
 
 def _sync_tree(path: Path) -> None:
-    for child in path.iterdir() if path.is_dir() else ():
-        _sync_tree(child)
+    if path.is_dir():
+        for child in path.iterdir():
+            _sync_tree(child)
     sync(path)
 
 

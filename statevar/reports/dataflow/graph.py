@@ -205,7 +205,9 @@ class Dataflow:
         """The calls and inputs that feed each call: at this step, and from the one before."""
         found: dict[Call, tuple[dict[Any, None], ...]] = {call: ({}, {}) for call in self.calls}
         for node in self.nodes:
-            for call in node.call.lineage if node.call else ():
+            if node.call is None:
+                continue
+            for call in node.call.lineage:
                 if call in found:
                     for side, edges in zip(found[call], (node.sources, node.carried), strict=True):
                         is_own = node is self.layers.get(call)  # a layer may feed itself

@@ -33,7 +33,7 @@ class Layer:
     def at(self, path: str) -> Layer:
         """The layer at `path` below a Linen module. Its type is known only once it is called."""
         layer = self
-        for label in path.split(".") if path else ():
+        for label in filter(None, path.split(".")):
             layer = layer.child(label, "Module")
         return layer
 
