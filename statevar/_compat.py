@@ -23,6 +23,7 @@ _MAKERS = {
     "composite variable": "state.variable_pickles:make_from_parts",
     "container": "state.containers:blank_container",
     "damage error": "checkpoints.formats.entries:DamagedError",
+    "decorated": "transforms.wrapper:_find_or_remake",
     "linen module": "interop.linen:LinenModule",
     "mismatch error": "errors:MismatchError",
     "nnx branch": "interop.nnx:_Branch",

@@ -217,6 +217,12 @@ def forward_scopes(equation: Equation) -> tuple[str, bool]:
     return scopes, bool(mark)
 
 
+def python_lines(equation: Equation) -> list[tuple[str, int]]:
+    """The files and lines that were running when an equation was made, innermost first."""
+    traceback = equation.source_info.traceback
+    return [(frame.file_name, frame.line_num) for frame in traceback.frames] if traceback else []
+
+
 def python_stack(equation: Equation) -> tuple[Sequence[types.CodeType], Sequence[int]]:
     """The code that was running when an equation was made, innermost first, and where in each."""
     traceback = equation.source_info.traceback

@@ -105,6 +105,17 @@ def is_listener(frame: types.FrameType) -> bool:
     return caller is not None and caller.f_globals is jax.monitoring.record_event.__globals__
 
 
+def hands_arguments_on(code: types.CodeType) -> bool:
+    """Whether code of JAX or statevar reads nothing of an object that it gives to a function.
+
+    It would make a copy of a dict whose items it needs. But `jax.tree.map` shows the dict itself to
+    `is_leaf`, and a function with derivative rules keeps it for those.
+    """
+    file = code.co_filename
+    is_exception = file.endswith(("tree_util.py", "trees.py", "custom_derivatives.py"))
+    return file.startswith((PACKAGE_DIR, JAX_DIR)) and not is_exception
+
+
 # It has no implementation: the trace that holds it is thrown away before anything runs.
 _slot = core.Primitive("statevar_slot")
 _slot.def_abstract_eval(lambda *, aval: aval)

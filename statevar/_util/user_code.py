@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import os
+import re
 import sys
 import sysconfig
 import types
 import warnings
+from pathlib import Path
 from typing import Any
 
 from statevar import _jax
@@ -18,6 +21,8 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 #: These may be installed from a checkout, and their code runs all through a trace.
 _NEVER_THE_USERS = frozenset({"flax", "jax", "jaxlib", "numpy", "optax", "statevar"})
+
+_IMPORT = re.compile(rb"^\s*(from|import\b.*?)\s+statevar\b", re.MULTILINE)
 
 
 @functools.cache
@@ -35,19 +40,48 @@ def is_users(module_name: object) -> bool:
     return not file.startswith(_STANDARD_LIBRARY)
 
 
+def is_users_file(file: str) -> bool:
+    is_elsewhere = file.startswith((_STANDARD_LIBRARY, _jax.PACKAGE_DIR, _jax.JAX_DIR, "<frozen"))
+    for folder in _INSTALLED:
+        if folder in file and not file.startswith(_jax.PACKAGE_DIR):
+            return is_users(file.partition(folder)[2].partition(os.sep)[0].removesuffix(".py"))
+    return not is_elsewhere
+
+
 def is_ours(definition: object) -> bool:
     """Whether statevar itself defines a class or function."""
     return str(getattr(definition, "__module__", "")).startswith("statevar.")
 
 
+def is_numerical_library(module_name: object) -> bool:
+    """Whether the module is part of JAX, Flax, NumPy, Optax or statevar."""
+    return str(module_name).partition(".")[0] in _NEVER_THE_USERS
+
+
+def is_settings_library(module_name: str) -> bool:
+    """Whether a library's module may hold settings of the user's, as `absl.flags` does."""
+    is_standard = module_name.partition(".")[0] in sys.stdlib_module_names
+    return not is_standard and not is_numerical_library(module_name)
+
+
 @functools.cache
 def _imports_statevar(package: str) -> bool:
-    """The user's own project may be installed too, as it often is on a cluster."""
-    exported = [value for name, value in _globals_of("statevar").items() if name[0] != "_"]
-    ours = {id(value) for value in exported if is_ours(value)}
-    ours.add(id(sys.modules["statevar"]))
-    names = [name for name in sys.modules.copy() if name.partition(".")[0] == package]
-    return any(not ours.isdisjoint(map(id, _globals_of(name).copy().values())) for name in names)
+    """The user's own project may be installed too, as it often is on a cluster.
+
+    Its files are searched, since which of its modules have been imported changes over time.
+    """
+    scope = _globals_of(package)
+    files = [Path(scope.get("__file__") or "")]
+    for top in scope.get("__path__", ()):
+        for folder, subfolders, names in os.walk(top):
+            subfolders[:] = set(subfolders) - {"__pycache__", "tests"}
+            files += [Path(folder, name) for name in names if name.endswith(".py")]
+    for file in files:
+        with contextlib.suppress(OSError):
+            source = file.read_bytes()
+            if b"statevar" in source and _IMPORT.search(source):
+                return True
+    return False
 
 
 def _globals_of(module_name: str) -> dict[str, Any]:

@@ -143,9 +143,6 @@ class HasWatchState(Stateful):
 
     __slots__ = ()
 
-    #: Attributes that can change with no announcement, so that each warm call must look at them.
-    _unannounced: ClassVar[frozenset[str]] = frozenset()
-
     if TYPE_CHECKING:  # each subclass has the slot, since `list` and `dict` allow none in a base
 
         @property
@@ -178,3 +175,5 @@ class Observation(NamedTuple):
     #: The name of an attribute, or `MEMBERS`.
     what: str
     reading: Reading
+    #: What the attribute held then. Another thread may replace it before the trace ends.
+    value: object

@@ -275,7 +275,7 @@ class Planner:
                 shifted.append(layout)
             form = bare_form.with_transform(transform)
             if stacking_axis is not None:
-                form = form.for_stack([value.aval for value in values], stacking_axis, name)
+                form = form.for_stack([*map(jax.typeof, values)], stacking_axis, name)
             return cls._from_arrays(form, values, shifted, ready, site)
 
         return self._step(make, _ARRAYS, _AXES, transform_place)

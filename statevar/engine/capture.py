@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from statevar import _jax
+from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.cell import Binding, Cell, Layout
 from statevar.cells.frames import current_trace, peek
@@ -23,7 +24,7 @@ from statevar.engine.blueprint import Blueprint, take_apart
 from statevar.engine.changes import ModeChange, UndoingFrame
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, function_name
-from statevar.guards.expectations import is_compared_array
+from statevar.guards import is_compared_array
 
 caching = contextvars.ContextVar("caching", default=True)
 
@@ -153,6 +154,10 @@ class Staged:
         self.write_avals: list[_jax.Aval] = avals[: len(self.writes)]
         self.out_avals: list[_jax.Aval] = avals[len(self.writes) :]
 
+    def result_shapes(self) -> PyTree:
+        """The function's result, with a `jax.ShapeDtypeStruct` for each array."""
+        return self.blueprint.build([_struct(aval) for aval in self.out_avals])
+
     def closure_given(self, values: Mapping[Cell, jax.Array]) -> list[jax.typing.ArrayLike]:
         return [values[item] if isinstance(item, Cell) else item for item in self.closure]
 
@@ -174,6 +179,11 @@ class Staged:
         """The same on lists, which are pytrees, in the order of `reads` and `writes`."""
         writes, outputs = self(dict(zip(self.reads, values, strict=True)), arguments)
         return list(writes.values()), outputs
+
+
+def _struct(aval: _jax.Aval) -> jax.ShapeDtypeStruct:
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 def stage(

@@ -22,7 +22,7 @@ from statevar.cells.frames import Frame
 from statevar.cells.watch import changed_in_trace, is_setting_mode, note_change, setting_mode
 from statevar.cells.watch_state import MEMBERS, HasWatchState, Observation, Reading, Watched
 from statevar.errors import TraceError
-from statevar.guards.expectations import is_value, items_of
+from statevar.guards import is_value, items_of
 from statevar.state.logs import is_plain_container
 from statevar.state.module import Module
 from statevar.state.special_attributes import set_trainable
@@ -136,9 +136,10 @@ class UndoingFrame(Frame):
         if self.is_local(state.born, state.home) or (known and known.reading >= reading):
             return
         state.watched.add(what)
-        self.observations[id(owner), what] = Observation(owner, what, reading)
+        value = known.value if known else MISSING if what == MEMBERS else attribute(owner, what)
+        self.observations[id(owner), what] = Observation(owner, what, reading, value)
         if self.has_own_trace and known is None and what != MEMBERS:
-            self._copy_containers(attribute(owner, what), f"{type(owner).__name__}.{what}")
+            self._copy_containers(value, f"{type(owner).__name__}.{what}")
 
     def _copy_containers(self, value: object, name: str) -> None:
         """They cannot refuse a change, so one is found and undone afterwards."""

@@ -1,10 +1,31 @@
 """Learning which Python state a trace read, and noticing when that changes.
 
-- `running` lists the user's code that runs while a function is traced.
-- `bytecode` finds in that code the chains to data, such as `self.config["rate"]`, and `code_uses`
-  puts them together.
-- `reads` follows the chains through the live objects, by the rules in `of_data` and `of_code`.
-  A `survey` keeps the `Guard` that is left at each step, and `places` says how to take it again.
-- `expectations` says when a value counts as unchanged, and `members` when a search does.
-- `guards` checks them all before a cached trace is used, and says what changed.
+While a function is traced:
+
+- `running` has Python report each instruction of the user's code, and a `follower` keeps up with
+  the values that those handle. `instructions`, `operands` and `calls` say what each one reads.
+- What was read goes into a `notebook`, under the id of the object that it was read from.
+
+When the trace has ended:
+
+- `making` has a `survey` go from the function to each object that it can reach, by the rules in
+  `of_code` and `of_data`, and make a `Guard` for each note.
+- `places` says how to repeat a read, `expectations` when its result counts as unchanged, and
+  `members` when that of a search for variables does.
+
+Before a cached trace is used, `checking` tests its guards, with a function that `polling` writes.
 """
+
+from statevar.guards.checking import Guards, Reason, accepting_own_changes
+from statevar.guards.expectations import is_compared_array, is_value, items_of
+from statevar.guards.running import taking_notes
+
+__all__ = [
+    "Guards",
+    "Reason",
+    "accepting_own_changes",
+    "is_compared_array",
+    "is_value",
+    "items_of",
+    "taking_notes",
+]

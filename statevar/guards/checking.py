@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -13,7 +14,8 @@ import jax
 import numpy as np
 
 from statevar import _jax
-from statevar._util.trees import is_stateful
+from statevar._util.attributes import MISSING
+from statevar._util.trees import Stateful
 from statevar.cells.cell import Cell, Layout
 from statevar.cells.convert import type_name
 from statevar.cells.frames import Frame, peek
@@ -22,23 +24,29 @@ from statevar.cells.watch_state import Observation, epochs
 from statevar.guards.expectations import (
     MOST_COMPARED_BYTES,
     Contents,
+    Equal,
     Expectation,
     Items,
     Same,
+    is_a,
+    is_array,
     is_compared_array,
+    is_plain,
+    is_value,
 )
-from statevar.guards.places import Guard, Place
+from statevar.guards.making import make_guards
+from statevar.guards.notebook import Action, Extent, Note, Notebook, key_of
+from statevar.guards.places import ITSELF, LENGTH, TRUTH, Guard, Place, Root
 from statevar.guards.polling import compile_poll
-from statevar.guards.reads import reads_of
-from statevar.guards.running import Run, note_code
+from statevar.guards.running import current_notebook, note_code
 
 
 class Reason(NamedTuple):
     """Why a trace cannot be used."""
 
     text: str
-    #: Whether a value changed that could have been an input. A new model or shape needs its trace.
-    is_avoidable: bool = False
+    #: What the user can do about it. A new model or shape needs its trace, and so has no advice.
+    advice: str | None = None
     #: Whether the trace holds a large array that the program has replaced.
     wastes_memory: bool = False
 
@@ -56,7 +64,7 @@ class Guards:
 
     def __init__(
         self,
-        run: Run,
+        notebook: Notebook | None,
         observations: Sequence[Observation],
         types: dict[Cell, tuple[_jax.Aval, Layout]],
         resizable: Container[Cell],
@@ -66,7 +74,7 @@ class Guards:
         """Make the guards.
 
         Args:
-            run: The code that ran.
+            notebook: What the user's code read, or None if only modules are to be watched.
             observations: The reads that modules and variables announced.
             types: What each variable that was looked at must be like.
             resizable: Those whose batch axis may have any length.
@@ -76,11 +84,18 @@ class Guards:
         self._types, self._resizable = types, resizable
         self._on_death = on_death
         self._settings = epochs.traces
-        self._observed = [(weakref.ref(owner), what, how) for owner, what, how in observations]
+        self._observed = [(weakref.ref(owner), what, how) for owner, what, how, _ in observations]
         self.checked_at: int | None = None
         self.poll: Callable[[], bool] = _unsure
+        self._of_names: list[Guard] = []
+        self._has_lost_names = False
         given = [*given, *(cell.variable() for cell in types)]
-        self._guards, self._searches, self._code = reads_of(run, observations, given, self._restart)
+        self._guards, self._searches, self._code = make_guards(
+            notebook, observations, given, self._restart
+        )
+        self._modules = set() if notebook is None else set(notebook.modules)
+        self._exported = {} if notebook is None else dict(notebook.exported)
+        self._of_names = [g for g in self._guards if g.step.namespace in ("global", "closure")]
         self._own = [guard for guard in self._guards if guard.is_own]
         if self._own:
             with _lock:
@@ -94,10 +109,10 @@ class Guards:
         known = self._references.get(id(obj))
         if known is None or known() is not obj:
             # The callback must not hold the place, and so this reference, in a cycle.
-            is_value = place is not None and not is_stateful(obj)
-            name = place if is_value else f"a {type(obj).__name__} that it used"
-            reason = Reason(f"{name} was replaced", is_avoidable=is_value)
-            callback = functools.partial(_died, self._on_death, reason)
+            is_setting = place is not None and not is_a(obj, Stateful)
+            name = place if is_setting else f"a {type(obj).__name__} that it used"
+            reason = Reason(f"{name} was replaced", _advice_for(obj) if is_setting else None)
+            callback = functools.partial(_died, weakref.ref(self), reason, is_a(obj, Stateful))
             known = self._references[id(obj)] = weakref.ref(obj, callback)
         return known
 
@@ -125,7 +140,11 @@ class Guards:
             parent = values[guard.parent] if guard.parent in values else guard.parent.current()
             value = values[guard] = guard.step.take(parent, guard.key)
             if not guard.accepts(value):
-                return _reason(guard, value)
+                return (
+                    self.reason_against(frame)
+                    if self._forgive_deletions()
+                    else _reason(guard, value)
+                )
         for search in self._searches:
             if not search.holds():
                 return Reason(f"a {type(search.module()).__name__} holds other variables or layers")
@@ -139,8 +158,33 @@ class Guards:
                 return Reason(f"{cell} {was}, and has changed its shape, axes or sharding")
         return None
 
-    def stale_array(self, constants: Iterable[object]) -> Guard | None:
-        """A NumPy array of which JAX gave the trace the contents from before a change."""
+    def _forgive_deletions(self) -> bool:
+        """A program may `del` a global that it needs no more. The trace then keeps what it read.
+
+        Returns whether that leaves fewer guards to fail.
+        """
+        deleted = set(filter(_is_deleted, self._of_names))
+        self._has_lost_names |= bool(deleted)
+        if not self._has_lost_names:
+            return False
+        lost: set[object] = set(deleted)
+        for guard in self._guards:
+            if guard.parent in lost or guard.expected in lost or _is_collected(guard.parent):
+                lost.add(guard)
+        for guard in deleted:
+            guard.expected = Equal(MISSING)  # to define the name again is a change
+        self._guards = [guard for guard in self._guards if guard in deleted or guard not in lost]
+        self.checked_at, self.poll = None, _unsure
+        return bool(lost)
+
+    def _note_death(self, reason: Reason, is_model: bool) -> None:
+        if is_model or not (self._has_lost_names or any(map(_is_deleted, self._of_names))):
+            self._on_death(reason)
+        else:  # its id may be used again, which would deceive the poll
+            self.checked_at, self.poll = None, _unsure
+
+    def stale_array(self, constants: Iterable[object]) -> str | None:
+        """The name of a NumPy array of which JAX gave the trace the contents from before a change."""
         shapes = {constant.shape for constant in constants if isinstance(constant, np.ndarray)}
         for guard in self._guards:
             if guard.is_own or not isinstance(guard.expected, Contents | Same):
@@ -149,7 +193,7 @@ class Guards:
             # To narrow a whole data set, of which the function took a slice, would be slow.
             is_used = isinstance(array, np.ndarray) and array.shape in shapes
             if (is_used or is_compared_array(array)) and _jax.has_stale_conversion(array):
-                return guard
+                return str(guard)
         return None
 
     def replay(self) -> None:
@@ -157,8 +201,14 @@ class Guards:
         for ref, what, reading in self._observed:
             if (owner := ref()) is not None:
                 note_read(owner, what, reading)
-        for code, scope, lines in self._code:
-            note_code(code, scope.current(), lines)
+        notebook = current_notebook()
+        if notebook is None:
+            return
+        notebook.modules |= self._modules
+        notebook.exported |= self._exported
+        for code, scope in self._code:
+            note_code(code, scope.current())
+        notebook.add(map(_as_note, self._guards))
 
     def _take_over(self, guard: Guard) -> None:
         value = guard.current()
@@ -171,8 +221,34 @@ def _unsure() -> bool:
     return False
 
 
-def _died(on_death: Callable[[Reason], None], reason: Reason, _: object) -> None:
-    on_death(reason)
+def _died(
+    owner: weakref.ref[Guards],
+    reason: Reason,
+    is_model: bool,
+    _: object,
+    is_exiting: Callable[[], bool] = sys.is_finalizing,  # by then, this module's globals are gone
+) -> None:
+    if not is_exiting() and (guards := owner()) is not None:
+        guards._note_death(reason, is_model)
+
+
+def _is_deleted(name: Guard) -> bool:
+    return (
+        not _is_collected(name.parent) and name.current() is MISSING and not name.accepts(MISSING)
+    )
+
+
+def _is_collected(place: Place) -> bool:
+    return isinstance(place, Root) and place.current() is None
+
+
+def _as_note(guard: Guard) -> Note:
+    holder = key_of(guard.parent.current())
+    if guard.step is not ITSELF:
+        return Note(Action.KEPT, holder, guard.step, guard.key)
+    # The items of a container that has guards of their own are noted with those.
+    extent = Extent.ITEMS if isinstance(guard.expected, Items) else Extent.PASSED
+    return Note(Action.USED, holder, extent=extent)
 
 
 def _differs_in_batch_only(now: _jax.Aval, then: _jax.Aval, layout: Layout) -> bool:
@@ -188,8 +264,28 @@ def _reason(guard: Guard, value: Any) -> Reason:
     change = expected.change(value) if isinstance(expected, Expectation) else "was replaced"
     old = expected.constant() if isinstance(expected, Same) else None
     is_large = isinstance(old, jax.Array | np.ndarray) and old.nbytes > MOST_COMPARED_BYTES
-    is_model = is_stateful(value) or (isinstance(expected, Items) and expected.has_members)
-    return Reason(f"{guard} {change}", is_avoidable=not is_model, wastes_memory=is_large)
+    is_model = is_a(value, Stateful) or (isinstance(expected, Items) and expected.has_members)
+    advice = _FOR_A_LENGTH if guard.step in (LENGTH, TRUTH) else _advice_for(value)
+    return Reason(f"{guard} {change}", None if is_model else advice, wastes_memory=is_large)
+
+
+_FOR_A_LENGTH = "Work out the number before the call, and pass that as an argument."
+
+
+def _advice_for(value: object) -> str:
+    if is_a(value, (int, float, np.generic)) or is_array(value):
+        return (
+            "Unless it decides a shape or a branch, pass this one value as an argument, or keep it "
+            "in an sv.Parameter."
+        )
+    if is_plain(value):  # as an argument it would be a copy, so that additions to it are lost
+        return (
+            "All of it counts, since the function goes through it or hands it to a library. Leave "
+            "it where it is, and take from it by key only the items that the function needs."
+        )
+    if is_value(value):
+        return "Keep it the same from call to call, or use it outside the function."
+    return "Make it once, and keep the numbers that change in an sv.Parameter."
 
 
 _changing_themselves: weakref.WeakSet[Guards] = weakref.WeakSet()

@@ -5,222 +5,233 @@ from __future__ import annotations
 import dataclasses
 import functools
 import gc
-import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 
 from statevar import _jax
-from statevar._util.attributes import MISSING, MethodStandIn, attributes, class_attribute
-from statevar._util.settings_key import is_bound_method
-from statevar._util.trees import is_stateful
-from statevar._util.user_code import is_users, users_bases
-from statevar.graph.callables import HasRecipe, held_by
-from statevar.guards.bytecode import ADDING, Use
-from statevar.guards.expectations import CONTAINERS, has_identity, is_value, items_of
-from statevar.guards.places import (
-    CLASS_DESCRIPTOR,
-    COMPUTED_ATTRIBUTE,
-    closure_variable,
-    part,
+from statevar._util.attributes import attributes, class_attribute
+from statevar._util.user_code import is_users, users_bases, warn
+from statevar.cells.watch_state import HasWatchState
+from statevar.graph.callables import HasRecipe, closure_of, held_by
+from statevar.guards import places
+from statevar.guards.expectations import (
+    CONTAINERS,
+    is_a,
+    is_array,
+    is_method,
+    is_plain,
+    is_proxy,
+    is_record,
+    is_value,
+    items_of,
 )
-from statevar.guards.running import Ran
-from statevar.guards.survey import ASSUMED, ESCAPED, UNUSED, Found, Survey
+from statevar.guards.instructions import inner_code
+from statevar.guards.notebook import Action, Extent, Note
+from statevar.guards.operands import ADDING, users_code
+from statevar.guards.places import part
+from statevar.guards.running import assume
+from statevar.guards.survey import Found, Survey
 
 #: How far into a library's objects the user's own are looked for.
 _DEEPEST_LOOK = 8
-#: Taking one of these from its class runs no code of the user's.
-_HARMLESS_DESCRIPTORS = types.FunctionType, staticmethod, classmethod, property, HasRecipe
 
 
-def passed_on(use: Use) -> Use:
-    """The use of what an object holds, when the object is called or handed to other code."""
-    return ASSUMED if use is ASSUMED else ESCAPED
+class CodeRules:
+    """Guards what callables were made from.
 
+    Attributes:
+        functions: The user's functions that ran and have been reached, by their id.
+    """
 
-def follow_callable(survey: Survey, found: Found, use: Use) -> None:
-    """Go on to what a function, method, partial or library's callable was made from."""
-    fn = found.value
-    if is_bound_method(fn):
-        survey.read(found, part("__func__"), None, passed_on(use))
-        survey.read(found, part("__self__"), None, use_as_self(survey, fn.__func__))
-    elif isinstance(fn, types.BuiltinMethodType):  # as after `look_up = table.get`
-        if isinstance(fn.__self__, CONTAINERS) and fn.__name__ not in ADDING:
-            survey.read(found, part("__self__"), None, ESCAPED)
-    elif isinstance(fn, functools.partial):
-        look_through(survey, fn.func, passed_on(use))
-        survey.read(found, part("args"), None, passed_on(use), is_polled=False)
-        if fn.keywords:
-            survey.read(found, part("keywords"), None, passed_on(use))
-    elif isinstance(fn, HasRecipe):
-        look_through(survey, fn.recipe.fn, passed_on(use))
-        for name in fn.recipe.options.keys() & ("wrt", "mapped", "target"):
+    def __init__(self, survey: Survey) -> None:
+        self._survey, self._notebook = survey, survey.notebook
+        self.functions: dict[int, Found] = {}
+        self._looked_through: dict[tuple[int, Extent], object] = {}
+        self._qualified_names = {code.co_qualname for code, _ in self._notebook.ran.values()}
+
+    def follow_callable(self, found: Found, extent: Extent) -> None:
+        fn, survey = found.value, self._survey
+        assumed = extent & Extent.ASSUMED
+        passed = Extent.PASSED | assumed
+        if is_method(fn):
+            survey.guard(found, part("__func__"), extent=assumed)
+            is_followed = users_code(fn.__func__) and not assumed
+            survey.guard(found, part("__self__"), extent=Extent.NOTHING if is_followed else passed)
+        elif type(fn) is types.BuiltinMethodType:  # as after `look_up = table.get`
+            if not is_a(fn.__self__, types.ModuleType) and fn.__name__ not in ADDING:
+                survey.guard(found, part("__self__"), extent=extent & Extent.PASSED)
+        elif is_a(fn, functools.partial):
+            self.look_through(fn.func, passed)
+            of_arguments = Extent.ITEMS if users_code(fn.func) and not assumed else passed
+            survey.guard(found, part("args"), extent=of_arguments, is_polled=False)
+            if fn.keywords:
+                survey.guard(found, part("keywords"), extent=of_arguments)
+        elif is_a(fn, HasRecipe):
+            self.look_through(fn.recipe.fn, passed)
             # The transform searches these at each call, so a list among them may grow.
-            survey.read(found, part(f"_recipe.options[{name!r}]"), None, ESCAPED, is_polled=False)
-    elif _is_users_function(fn):
-        _follow_function(survey, found, use)
-    elif not users_bases(type(fn)):
-        for held in _inside(fn):
-            look_through(survey, held, passed_on(use))
-    for rule in _jax.derivative_rules(fn):
-        look_through(survey, rule, ASSUMED)
+            for name in fn.recipe.options.keys() & ("wrt", "mapped", "target"):
+                step = part(f"_recipe.options[{name!r}]")
+                survey.guard(found, step, extent=Extent.PASSED, is_polled=False)
+        elif users_code(fn):
+            self._follow_function(found, assumed)
+        elif not users_bases(type(fn)):
+            for held in _inside(fn):
+                self.look_through(held, passed)
+        for rule in _jax.derivative_rules(fn):
+            self.look_through(rule, Extent.PASSED | Extent.ASSUMED)
+
+    def _follow_function(self, found: Found, assumed: Extent) -> None:
+        function, survey, notebook = found.value, self._survey, self._notebook
+        code, scope = function.__code__, function.__globals__
+        if assumed or not notebook.is_complete:
+            assumed = Extent.ASSUMED | Extent.PASSED
+            if id(function) not in notebook.assumed:
+                notebook.assumed.add(id(function))
+                assume(notebook, code, scope, closure_of(function))
+        if not notebook.has_run(function):
+            return
+        self.functions[id(function)] = found
+        survey.guard(found, part("__code__"))  # a notebook's autoreload replaces it
+        for note, value in self._closure_reads(function):
+            if not is_value(value):
+                survey.guard_read(found, notebook.about(code), note)
+        if not is_value(function.__defaults__):
+            survey.guard(found, part("__defaults__"), extent=Extent.ITEMS | assumed)
+        if not all(map(is_value, (function.__kwdefaults__ or {}).values())):
+            survey.guard(found, part("__kwdefaults__"), extent=Extent.ITEMS | assumed)
+
+    def _closure_reads(self, function: types.FunctionType) -> list[tuple[Note, object]]:
+        notes = self._notebook.about(function.__code__).reads.values()
+        closure = closure_of(function)
+        return [(note, closure.get(note.key)) for note in notes if note.step.namespace == "closure"]  # type: ignore[arg-type]
+
+    def guard_values_in_closures(self) -> None:
+        """This comes last, since one function may set a flag before another one reads it."""
+        functions = [found.value for found in self.functions.values()]
+        codes = [id(function.__code__) for function in functions]
+        first_writes: dict[int, int] = {}
+        for function in functions:
+            # Of two functions with the same code, we cannot tell which one wrote.
+            if function.__closure__ and codes.count(id(function.__code__)) == 1:
+                facts = self._notebook.about(function.__code__)
+                for name, cell in _cells(function).items():
+                    if (written := facts.first(Action.WRITTEN, ("closure", name))) is not None:
+                        first_writes[id(cell)] = min(
+                            written.time, first_writes.get(id(cell), written.time)
+                        )
+        for found in self.functions.values():
+            facts, cells = self._notebook.about(found.value.__code__), _cells(found.value)
+            for note, value in self._closure_reads(found.value):
+                if (
+                    is_value(value)
+                    and first_writes.get(id(cells[note.key]), note.time) >= note.time
+                ):
+                    self._survey.guard_read(found, facts, note)
+
+    def reach_hidden_closures(self) -> None:
+        """Those that ran, but that only a library holds. To find them, all objects are searched."""
+        ran = [code for code, _ in self._notebook.ran.values()]
+        accounted_for = {id(inner) for code in ran for inner in inner_code(code)}
+        accounted_for |= {id(found.value.__code__) for found in self.functions.values()}
+        missing = [
+            code for code in ran if id(code) not in accounted_for and self._reads_closure(code)
+        ]
+        holders = gc.get_referrers(*missing) if missing else ()
+        functions = [holder for holder in holders if type(holder) is types.FunctionType]
+        for function in functions:
+            self.look_through(function)
+        for code in missing:
+            is_found = any(function.__code__ is code for function in functions)
+            if not is_found and gc.get_freeze_count():  # the search skips what is frozen
+                warn(
+                    f"A change to what {code.co_qualname} closes over will not be seen: only a "
+                    "library holds it, and gc.freeze() has hidden it. Call gc.unfreeze() before "
+                    "this call."
+                )
+
+    def _reads_closure(self, code: types.CodeType) -> bool:
+        facts = self._notebook.about(code)
+        names = set(code.co_freevars) - {"__class__"}
+        return any(facts.first(Action.READ, ("closure", name)) for name in names)
+
+    def look_through(self, start: object, extent: Extent = Extent.PASSED) -> None:
+        """Reach the user's objects in one that cannot change, or whose changes are a library's."""
+        pending: list[tuple[Any, int]] = [(start, 0)]
+        while pending:
+            obj, depth = pending.pop()
+            if is_value(obj) or (id(obj), extent) in self._looked_through:
+                continue
+            self._looked_through[id(obj), extent] = obj
+            if is_method(obj):
+                pending += [(obj.__func__, depth), (obj.__self__, depth)]
+            elif self._is_users_to_change(obj, is_start=depth == 0):
+                self._survey.reach(
+                    self._survey.root(obj), Extent.NOTHING if is_plain(obj) else extent
+                )
+            elif depth < _DEEPEST_LOOK:
+                pending += [(held, depth + 1) for held in _inside(obj)]
+                for rule in _jax.derivative_rules(obj):
+                    self.look_through(rule, Extent.PASSED | Extent.ASSUMED)
+
+    def look_through_proxy(self, proxy: object, extent: Extent) -> None:
+        for target in gc.get_referents(proxy):
+            if extent and not is_value(target) and not is_a(target, type):
+                self._survey.reach(self._survey.root(target), extent)
+
+    def _is_users_to_change(self, obj: Any, is_start: bool) -> bool:
+        if is_plain(obj):
+            return not is_a(obj, tuple) and self._notebook.knows(obj)
+        if is_a(obj, types.ModuleType):
+            return is_users(obj.__name__)
+        if is_a(obj, type):
+            return bool(users_bases(obj))
+        if type(obj) is types.FunctionType:
+            return users_code(obj) is not None
+        if is_a(obj, (HasWatchState, HasRecipe)) or is_record(obj):
+            return True
+        is_data = not callable(obj) and not is_a(obj, jax.Array)
+        return is_start and (is_data or is_a(obj, functools.partial))
+
+    def follow_class(self, found: Found, extent: Extent) -> None:
+        """Guard the methods that ran. The notes do not name those, such as `__call__`."""
+        cls, is_assumed = found.value, extent & Extent.ASSUMED or not self._notebook.is_complete
+        for base in users_bases(cls):
+            for name, member in list(vars(base).items()):
+                is_special = name.startswith("__")
+                if (
+                    self._notebook.has_run(member)
+                    or f"{base.__qualname__}.{name}" in self._qualified_names
+                ):
+                    self.guard_member(cls, name, Extent.NOTHING)
+                    if class_attribute(cls, name) is not member:  # it ran through `super()`
+                        self.guard_member(base, name, Extent.NOTHING)
+                if is_special and is_assumed and users_code(member):
+                    self.guard_member(cls, name, Extent.ASSUMED)
+                elif not is_special and extent & Extent.REFLECTED and not callable(member):
+                    self.guard_member(cls, name, Extent.PASSED)
+
+    def guard_member(self, cls: type, name: str, extent: Extent) -> None:
+        step = places.class_step(class_attribute(cls, name))
+        self._survey.guard(self._survey.root(cls), step, name, extent)
 
 
-def _is_users_function(obj: object) -> bool:
-    return isinstance(obj, types.FunctionType) and is_users(obj.__globals__.get("__name__"))
+def _cells(function: types.FunctionType) -> dict[Any, types.CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _follow_function(survey: Survey, found: Found, use: Use) -> None:
-    function, run = found.value, survey.uses.run
-    code = function.__code__
-    if use is ASSUMED or not run.is_complete:
-        run.assume(code, function.__globals__)
-    ran = survey.uses.ran(function)
-    if ran is None:
-        return
-    survey.entered[id(code)] = function
-    survey.read(found, part("__code__"), None, UNUSED)  # a notebook's autoreload replaces it
-    variables = survey.uses.of_variables(ran)
-    for index, name in enumerate(code.co_freevars):
-        if name in variables:
-            survey.read(found, closure_variable(index), name, variables[name])
-    if not is_value(function.__defaults__):
-        survey.read(found, part("__defaults__"), None, passed_on(use))
-    if not all(map(is_value, (function.__kwdefaults__ or {}).values())):
-        survey.read(found, part("__kwdefaults__"), None, passed_on(use))
-
-
-def use_as_self(survey: Survey, function: object) -> Use:
-    """What a function does with the object that it is bound to."""
-    function = _undecorated(function)
-    if not _is_users_function(function):
-        return ESCAPED
-    ran = survey.uses.ran(function)
-    return UNUSED if ran is None else survey.uses.of_self(ran) or ESCAPED
-
-
-def _undecorated(member: Any) -> object:
-    """The user's function behind a property, a transform or a library's decorator."""
-    for _ in range(_DEEPEST_LOOK):
-        if isinstance(member, property | functools.cached_property):
-            member = member.fget if isinstance(member, property) else member.func
-        elif isinstance(member, HasRecipe):
-            member = member.recipe.fn
-        elif isinstance(member, MethodStandIn):
-            member = member.method
-        elif callable(member) and not _is_users_function(member):
-            member = inspect.getattr_static(member, "__wrapped__", None)
-    return member
-
-
-def look_through(survey: Survey, start: object, use: Use) -> None:
-    """Find the user's objects in one that cannot change, or whose changes are a library's own."""
-    pending: list[tuple[Any, int]] = [(start, 0)]
-    while pending:
-        obj, depth = pending.pop()
-        if is_value(obj) or (id(obj), id(use)) in survey.looked_through:
-            continue
-        survey.looked_through[id(obj), id(use)] = obj
-        is_container = isinstance(obj, CONTAINERS) and not is_stateful(obj)
-        if is_bound_method(obj):
-            pending.append((obj.__func__, depth))
-            look_through(survey, obj.__self__, use_as_self(survey, obj.__func__))
-        elif is_container and depth < _DEEPEST_LOOK:
-            pending += [(item, depth + 1) for item in (type(obj), *items_of(obj))]
-        elif not is_container and _is_followed(obj, is_start=depth == 0):
-            survey.follow(survey.root(obj), use)
-        elif depth < _DEEPEST_LOOK:
-            pending += [(held, depth + 1) for held in _inside(obj)]
-            for rule in _jax.derivative_rules(obj):
-                look_through(survey, rule, ASSUMED)
-
-
-def _is_followed(obj: Any, is_start: bool) -> bool:
-    """Whether `obj` is the user's to change."""
-    if isinstance(obj, types.ModuleType):
-        return is_users(obj.__name__)
-    if isinstance(obj, types.FunctionType):
-        return _is_users_function(obj)
-    if isinstance(obj, type):
-        return bool(users_bases(obj))
-    is_ours = is_stateful(obj) or isinstance(obj, HasRecipe)
-    is_partial = isinstance(obj, functools.partial) and has_identity(obj)
-    is_record = type(obj).__name__.endswith("Namespace")
-    if is_ours or is_record or users_bases(type(obj)):
-        return True
-    return is_start and (is_partial or not callable(obj)) and not isinstance(obj, jax.Array)
-
-
-def _inside(obj: Any) -> list[Any]:
+def _inside(obj: Any) -> Iterable[Any]:
     """What a library's object may call. Others, such as a logger, lead everywhere."""
-    if isinstance(obj, type | types.ModuleType | types.BuiltinFunctionType):
+    if is_a(obj, (type, types.ModuleType, types.BuiltinFunctionType)) or is_array(obj):
         return []
-    if isinstance(obj, types.FunctionType):
+    if is_a(obj, CONTAINERS):
+        return [type(obj), *items_of(obj)]
+    if type(obj) is types.FunctionType:
         return held_by(obj)
-    if callable(obj) or hasattr(type(obj), "__get__"):
+    if callable(obj) or hasattr(type(obj), "__get__") or is_proxy(obj):
         # Written in C, as `jax.jit` and `functools.cache` are, it shows its parts no other way.
         return gc.get_referents(obj)
-    is_record = dataclasses.is_dataclass(obj) or jax.tree_util.is_tree_node(type(obj))
-    return list(attributes(obj).values()) if is_record else []
-
-
-def follow_class(survey: Survey, found: Found, use: Use) -> None:
-    cls = found.value
-    bases = users_bases(cls)
-    if not bases:
-        return
-    for base in bases:
-        for name in _members_that_ran(survey, base):
-            read_class_member(survey, cls, name, ESCAPED)
-            if class_attribute(cls, name) is not vars(base)[name]:  # it ran through `super()`
-                read_class_member(survey, base, name, ESCAPED)
-    for name, of_member in use.attributes.items():
-        read_class_member(survey, cls, name, of_member)
-    if not use.escapes:
-        return
-    # It may have been instantiated, or be the `type()` of an object.
-    own_names = {name for base in bases for name in vars(base)}
-    if class_attribute(cls, "__call__") is not MISSING:
-        read_class_member(survey, cls, "__call__", passed_on(use))
-    for of_instance in (survey.uses.of_unknown, *uses_as_self(survey, cls)):
-        for name in of_instance.attributes.keys() & own_names:
-            read_class_member(survey, cls, name, of_instance.attributes[name])
-    for name in own_names:
-        if name.startswith("__"):
-            is_assumed = use is ASSUMED or not survey.uses.run.is_complete
-            if is_assumed and _is_users_function(class_attribute(cls, name)):
-                read_class_member(survey, cls, name, ASSUMED)
-        elif use.is_reflected:
-            read_class_member(survey, cls, name, ESCAPED)
-
-
-def read_class_member(survey: Survey, cls: type, name: str, use: Use) -> None:
-    member = class_attribute(cls, name)
-    is_harmless = isinstance(member, _HARMLESS_DESCRIPTORS) or not hasattr(type(member), "__get__")
-    step = COMPUTED_ATTRIBUTE if is_harmless else CLASS_DESCRIPTOR
-    survey.read(survey.root(cls), step, name, use)
-
-
-def _members_that_ran(survey: Survey, base: type) -> dict[str, Ran]:
-    """A decorated method is known by its name, and a patched one by its code."""
-    members = vars(base)
-    defined = survey.uses.methods.get(base.__qualname__, ())
-    found = {ran.code.co_name: ran for ran in defined if ran.code.co_name in members}
-    for name, member in members.items():
-        if (ran := survey.uses.ran(_undecorated(member))) is not None:
-            found[name] = ran
-    return found
-
-
-def uses_as_self(survey: Survey, cls: type) -> Iterator[Use]:
-    """What the methods that ran do with an instance of `cls`."""
-    for base in users_bases(cls):
-        for ran in survey.uses.methods.get(base.__qualname__, ()):
-            yield survey.uses.of_self(ran) or UNUSED
-        for member in vars(base).values():
-            if survey.uses.ran(_undecorated(member)) is not None:
-                yield use_as_self(survey, member)
-            elif hasattr(type(member), "__get__") and users_bases(type(member)):
-                yield ESCAPED  # to a descriptor that the user wrote
+    is_structure = dataclasses.is_dataclass(type(obj)) or jax.tree_util.is_tree_node(type(obj))
+    return attributes(obj).values() if is_structure else []

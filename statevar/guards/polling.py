@@ -27,13 +27,19 @@ from statevar.guards.expectations import Expectation
 from statevar.guards.members import Members
 from statevar.guards.places import HELPERS, ITSELF, Guard, Place, Root
 
+#: Python's compiler takes about 10 kB for each guard, so any more are checked in a loop.
+_MOST_LINES = 2000
+
 
 def compile_poll(guards: Sequence[Guard], searches: Sequence[Members]) -> Callable[[], bool]:
     """A function that gives True if all that is polled holds."""
     source = _Source()
-    for guard in guards:
-        if guard.is_polled:
-            source.check(guard)
+    polled = [guard for guard in guards if guard.is_polled]
+    for guard in polled[:_MOST_LINES]:
+        source.check(guard)
+    if len(polled) > _MOST_LINES:
+        source.lines.append(f"for guard in {source.constant(polled[_MOST_LINES:])}:")
+        source.lines.append("    if not guard.accepts(guard.current()): return False")
     if searches:
         source.lines.append(f"for search in {source.constant(list(searches))}:")
         source.lines.append("    if search.polled and not search.polled_hold(): return False")

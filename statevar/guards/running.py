@@ -1,4 +1,4 @@
-"""Listing the lines of the user's code that run while a function is traced.
+"""Having Python report the instructions of the user's code while a function is traced.
 
 Code that is only mentioned does not count. A callback runs on the host at every step, and may well
 read a step counter. So may the message of an error that is never raised.
@@ -6,126 +6,172 @@ read a step counter. So may the message of an error that is never raised.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import gc
+import inspect
+import logging
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from statevar import _jax
 from statevar._util.signals import handler_codes, running_handler
 from statevar._util.user_code import is_users
 from statevar.cells.frames import under_plain_jax
+from statevar.guards import operands
+from statevar.guards.expectations import SCALARS
+from statevar.guards.follower import Follower
+from statevar.guards.instructions import inner_code
+from statevar.guards.notebook import Extent, Notebook
 
-#: Code that names one of these defines derivative rules.
+#: To follow an instruction takes a few microseconds. A function that runs more than this many in
+#: one trace, such as a loop that builds a large table, is assumed to run in full instead.
+_MOST_INSTRUCTIONS = 50_000
+#: Code that names one of these defines derivative rules, which JAX runs later or never.
 _DEFINING_RULES = frozenset({"custom_gradient", "defjvp", "defjvps", "defvjp"})
 
-
-def inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    """The functions, lambdas and comprehensions that are defined directly in `code`."""
-    return (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+log = logging.getLogger("statevar")
 
 
-class Ran(NamedTuple):
-    code: types.CodeType
-    scope: dict[str, Any]
-    lines: set[int]
-    #: Whether it has not been seen to run, but may: JAX traces a derivative rule later, or never.
-    is_assumed: bool = False
+def assume(
+    notebook: Notebook, code: types.CodeType, scope: dict[str, Any], closure: Mapping[str, Any]
+) -> None:
+    """Take all of `code` to run, with all that it defines."""
+    notebook.assumed.add((id(code), id(scope)))
+    notebook.add_code(code, scope)
+    pending: list[list[types.CodeType]] = [[code]]
+    while pending:
+        current, *enclosing = nest = pending.pop()
+        known = {
+            name: closure[name] for name in closure if all(name in c.co_freevars for c in nest)
+        }
+        Follower(notebook, current, scope, known.copy, enclosing, is_assumed=True).assume_all()
+        pending += [[inner, *nest] for inner in inner_code(current)]
 
 
-class Run:
-    """The code that ran, by its id and that of its globals. Equal code may stand in two files.
+class _Run:
+    """The calls of the user's code that are under way in one trace."""
 
-    Attributes:
-        is_complete: False if Python could not report it, because other tools use its hooks.
-    """
-
-    def __init__(self) -> None:
-        self.code: dict[tuple[int, int], Ran] = {}
-        self.is_complete = True
-        self.assumptions = 0
+    def __init__(self, notebook: Notebook) -> None:
+        self.notebook = notebook
+        #: By the id of the frame.
+        self.followers: dict[int, Follower] = {}
+        #: By the id of a function's code: how many instructions it has run, and what defined it.
+        self._counts: collections.Counter[int] = collections.Counter()
+        self._enclosing: dict[int, list[types.CodeType]] = {}
         self._handlers = handler_codes()
         self._started_in = self._handlers and running_handler(self._handlers)
 
-    def is_interrupted(self) -> bool:
-        """Whether a signal handler is running, whose code is no part of the traced function."""
-        return bool(self._handlers) and running_handler(self._handlers) is not self._started_in
+    def start(self, frame: types.FrameType) -> bool:
+        """Returns whether the frame is to be followed."""
+        code = frame.f_code
+        # The top level of a file runs only at the first import, and a listener only looks on.
+        is_import = code.co_name == "<module>" and code.co_filename.endswith(".py")
+        if is_import or self._is_listener(frame):
+            return False
+        note_code(code, frame.f_globals)
+        is_too_long = self._counts[id(code)] > _MOST_INSTRUCTIONS
+        if is_too_long or not _DEFINING_RULES.isdisjoint(code.co_names):
+            self._give_up(frame)
+            return False
+        enclosing = self._enclosing.get(id(code), [])
+        for inner in inner_code(code):
+            self._enclosing[id(inner)] = [code, *enclosing]
+        follower = Follower(self.notebook, code, frame.f_globals, lambda: frame.f_locals, enclosing)
+        self.followers[id(frame)] = follower
+        self._safely(frame, self._receive_arguments, frame)
+        return True
 
-    def get(self, code: types.CodeType, scope: dict[str, Any]) -> Ran | None:
-        return self.code.get((id(code), id(scope)))
+    def advance(self, frame: types.FrameType, offset: int) -> None:
+        if (follower := self.followers.get(id(frame))) is not None:
+            self._safely(frame, self._advance, frame, follower, offset)
 
-    def add(self, code: types.CodeType, scope: dict[str, Any], lines: Iterable[int]) -> None:
-        if self.get(code, scope) is None:
-            self.code[id(code), id(scope)] = Ran(code, scope, {code.co_firstlineno})
-        self.code[id(code), id(scope)].lines.update(lines)
+    def stop(self, frame: types.FrameType) -> None:
+        if (follower := self.followers.pop(id(frame), None)) is not None:
+            self._safely(frame, follower.stop)
 
-    def assume(self, code: types.CodeType, scope: dict[str, Any]) -> None:
-        """Take all of `code` to run, with all that it defines."""
-        known = self.get(code, scope)
-        if known is None or not known.is_assumed:
-            self.code[id(code), id(scope)] = Ran(code, scope, _all_lines(code), is_assumed=True)
-            self.assumptions += 1
-            for inner in inner_code(code):
-                self.assume(inner, scope)
+    def _advance(self, frame: types.FrameType, follower: Follower, offset: int) -> None:
+        self._counts[id(follower.code)] += 1
+        if self._counts[id(follower.code)] > _MOST_INSTRUCTIONS:
+            self.stop(frame)
+            return self._give_up(frame)
+        instruction = follower.advance(offset)
+        if follower.returned is not None:
+            caller = self.followers.get(id(frame.f_back))
+            if caller is None or not caller.take_result(follower.code, follower.returned):
+                follower.use(follower.returned)
+        if instruction is not None and instruction.leaves:
+            self.stop(frame)
 
-    def assume_rules_defined_inside(self) -> None:
-        for code, scope, _, _ in list(self.code.values()):
-            if not _DEFINING_RULES.isdisjoint(code.co_names):
-                for inner in inner_code(code):
-                    self.assume(inner, scope)
+    def _safely(self, frame: types.FrameType, action: Callable[..., None], *arguments: Any) -> None:
+        """An object may raise when it is only looked at. That is no error of the user's code."""
+        try:
+            action(*arguments)
+        except Exception:
+            log.debug("Could not follow %s.", frame.f_code.co_qualname, exc_info=True)
+            self.followers.pop(id(frame), None)
+            with contextlib.suppress(Exception):
+                self._give_up(frame)
+
+    def _give_up(self, frame: types.FrameType) -> None:
+        notebook, code = self.notebook, frame.f_code
+        if (id(code), id(frame.f_globals)) not in notebook.assumed:
+            assume(notebook, code, frame.f_globals, {})
+        for value in list(frame.f_locals.values()):
+            notebook.add(operands.uses(value, Extent.PASSED | Extent.ASSUMED, notebook.wrapped))
+
+    def _receive_arguments(self, frame: types.FrameType) -> None:
+        code, variables = frame.f_code, frame.f_locals
+        names, rest, keywords = inspect.getargs(code)
+        packed = [*variables.get(rest, ()), *variables.get(keywords, {}).values()]  # type: ignore[arg-type]
+        self.notebook.wrapped.update(id(obj) for obj in packed if type(obj) not in SCALARS)
+        caller = frame.f_back
+        while caller is not None and _jax.hands_arguments_on(caller.f_code):
+            caller = caller.f_back
+        is_generator = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
+        if not is_generator and (follower := self.followers.get(id(caller))) is not None:
+            for obj in *map(variables.get, names), *packed:
+                follower.has_arrived(obj)
+
+    def _is_listener(self, frame: types.FrameType) -> bool:
+        """Whether JAX, the garbage collector or a signal made this call to report an event."""
+        if self._handlers and running_handler(self._handlers) is not self._started_in:
+            return True
+        is_gc_callback = any(getattr(fn, "__code__", None) is frame.f_code for fn in gc.callbacks)
+        return is_gc_callback or _jax.is_listener(frame)
 
 
-def _all_lines(code: types.CodeType) -> set[int]:
-    return {line for _, _, line in code.co_lines() if line is not None}
+#: That of the innermost cached trace that is being made.
+_run: contextvars.ContextVar[_Run | None] = contextvars.ContextVar("run", default=None)
 
 
-#: One for each cached trace that is being made, outermost first.
-_runs: contextvars.ContextVar[tuple[Run, ...]] = contextvars.ContextVar("runs", default=())
+def current_notebook() -> Notebook | None:
+    run = _run.get()
+    return None if run is None else run.notebook
 
 
 @contextlib.contextmanager
-def listing_code() -> Iterator[Run]:
-    run = Run()
-    with _reporting(run):
-        token = _runs.set((*_runs.get(), run))
-        try:
-            yield run
-        finally:
-            _runs.reset(token)
+def taking_notes(is_watching: bool) -> Iterator[Notebook | None]:
+    """Follow the user's code that runs within this. Without `is_watching`, follow none of it."""
+    notebook = Notebook(current_notebook()) if is_watching else None
+    token = _run.set(None if notebook is None else _Run(notebook))
+    try:
+        with contextlib.nullcontext() if notebook is None else _reporting(notebook):
+            yield notebook
+    finally:
+        _run.reset(token)
 
 
-def note_code(code: types.CodeType, scope: dict[str, Any], lines: Iterable[int]) -> None:
+def note_code(code: types.CodeType, scope: dict[str, Any]) -> None:
     """The traces that are being made depend on this code."""
-    for run in _runs.get():
-        run.add(code, scope, lines)
-    if _runs.get() and under_plain_jax():
-        _jax.spoil_caches()
-
-
-def _note_line(frame: types.FrameType) -> None:
-    for run in _runs.get():
-        run.add(frame.f_code, frame.f_globals, (frame.f_lineno,))
-
-
-def _counts(frame: types.FrameType) -> bool:
-    """The top level of a file runs only at the first import, and a listener only looks on."""
-    if not is_users(frame.f_globals.get("__name__")):
-        return False
-    is_import = frame.f_code.co_name == "<module>" and frame.f_code.co_filename.endswith(".py")
-    return not is_import and not _is_listener(frame)
-
-
-def _is_listener(frame: types.FrameType) -> bool:
-    """Whether JAX, the garbage collector or a signal made this call to report an event."""
-    runs = _runs.get()
-    if runs and runs[-1].is_interrupted():
-        return True
-    is_gc_callback = any(getattr(fn, "__code__", None) is frame.f_code for fn in gc.callbacks)
-    return is_gc_callback or _jax.is_listener(frame)
+    if (notebook := current_notebook()) is not None:
+        notebook.add_code(code, scope)
+        if under_plain_jax():
+            _jax.spoil_caches()
 
 
 if sys.version_info >= (3, 12):
@@ -135,22 +181,32 @@ if sys.version_info >= (3, 12):
     _lock = threading.RLock()
     _tool: int | None = None
     _listeners = 0
-    #: By id, the code whose lines are being reported.
+    #: By id, the code whose instructions are being reported.
     _reported: dict[int, types.CodeType] = {}
 
     def _on_start(code: types.CodeType, offset: int) -> object:
-        frame = sys._getframe(1)
+        frame, run = sys._getframe(1), _run.get()
         if not is_users(frame.f_globals.get("__name__")):
             return _monitoring.DISABLE  # never report this code again, so JAX runs at full speed
-        if _runs.get() and _tool is not None and _counts(frame):
-            note_code(code, frame.f_globals, ())
-            if id(code) not in _reported:
-                _monitoring.set_local_events(_tool, code, _events.LINE)
-                _reported[id(code)] = code
+        if run is not None and _tool is not None and run.start(frame) and id(code) not in _reported:
+            _monitoring.set_local_events(_tool, code, _events.INSTRUCTION)
+            _reported[id(code)] = code
         return None
 
-    def _on_line(code: types.CodeType, line: int) -> None:
-        _note_line(sys._getframe(1))
+    def _on_instruction(code: types.CodeType, offset: int) -> None:
+        if (run := _run.get()) is not None:
+            run.advance(sys._getframe(1), offset)
+
+    def _on_unwind(code: types.CodeType, offset: int, error: BaseException) -> None:
+        if (run := _run.get()) is not None:
+            run.stop(sys._getframe(1))
+
+    _CALLBACKS = {
+        _events.PY_START: _on_start,
+        _events.PY_RESUME: _on_start,
+        _events.PY_UNWIND: _on_unwind,
+        _events.INSTRUCTION: _on_instruction,
+    }
 
     def _listen(change: int) -> bool:
         """Events are on for all threads while any of them traces."""
@@ -161,17 +217,18 @@ if sys.version_info >= (3, 12):
                 if _tool is None:
                     return False
                 _monitoring.use_tool_id(_tool, "statevar")
-                _monitoring.register_callback(_tool, _events.PY_START, _on_start)
-                _monitoring.register_callback(_tool, _events.LINE, _on_line)
+                for event, callback in _CALLBACKS.items():
+                    _monitoring.register_callback(_tool, event, callback)
             _listeners += change
-            _monitoring.set_events(_tool, _events.PY_START if _listeners else 0)
+            of_frames = _events.PY_START | _events.PY_RESUME | _events.PY_UNWIND
+            _monitoring.set_events(_tool, of_frames if _listeners else 0)
             while _reported and not _listeners:
                 _monitoring.set_local_events(_tool, _reported.popitem()[1], 0)
             return True
 
     @contextlib.contextmanager
-    def _reporting(run: Run) -> Iterator[None]:
-        run.is_complete = is_listening = _listen(+1)
+    def _reporting(notebook: Notebook) -> Iterator[None]:
+        notebook.is_complete = is_listening = _listen(+1)
         try:
             yield
         finally:
@@ -180,33 +237,42 @@ if sys.version_info >= (3, 12):
 
 else:
 
-    def _on_call(frame: types.FrameType, event: str, argument: object) -> Any:
-        if not _counts(frame):
-            return None
-        note_code(frame.f_code, frame.f_globals, ())
-        return _on_line
+    class _Hook:
+        """Our trace function. It hands each event on to that of a debugger or coverage tool."""
 
-    def _on_line(frame: types.FrameType, event: str, argument: object) -> Any:
-        _note_line(frame)
-        return _on_line
+        def __init__(self, other: Any, outermost: _Hook | None = None) -> None:
+            self._other, self._outermost = other, outermost or self
 
-    def _on_profiled(frame: types.FrameType, event: str, argument: object) -> None:
-        if event == "call" and _counts(frame):
-            note_code(frame.f_code, frame.f_globals, _all_lines(frame.f_code))
+        def __call__(self, frame: types.FrameType, event: str, argument: object) -> Any:
+            other, run = self._other, _run.get()
+            if other is not None and event != "opcode":
+                other = other(frame, event, argument)
+                if sys.gettrace() is self._outermost._other:  # coverage installs itself again
+                    sys.settrace(self._outermost)
+            if event == "call":
+                if (
+                    run is None
+                    or not is_users(frame.f_globals.get("__name__"))
+                    or not run.start(frame)
+                ):
+                    return other
+                frame.f_trace_opcodes = True
+            elif event == "opcode" and run is not None:
+                run.advance(frame, frame.f_lasti)
+            elif event == "return" and run is not None:
+                run.stop(frame)
+            # Python copies `f_locals` back on our return, so it must have other threads' changes.
+            frame.f_locals  # noqa: B018
+            return _Hook(other, self) if event == "call" else self
 
     @contextlib.contextmanager
-    def _reporting(run: Run) -> Iterator[None]:
-        # A debugger or coverage tool must keep its hook. The profiler's then gives whole functions.
-        hook: Any = _on_call
-        installed, install = sys.gettrace, sys.settrace
-        if installed() not in (None, hook):
-            hook, installed, install = _on_profiled, sys.getprofile, sys.setprofile  # type: ignore[assignment]
-        is_first = installed() is None
+    def _reporting(notebook: Notebook) -> Iterator[None]:
+        other = sys.gettrace()
+        hook = other if isinstance(other, _Hook) else _Hook(other)
+        sys.settrace(hook)
         try:
-            if is_first:
-                install(hook)
             yield
         finally:
-            run.is_complete = installed() is hook  # a `breakpoint()` inside takes it over
-            if is_first and run.is_complete:
-                install(None)
+            notebook.is_complete = sys.gettrace() is hook  # a `breakpoint()` inside takes it over
+            if notebook.is_complete:
+                sys.settrace(other)

@@ -1,145 +1,183 @@
-"""The guards of one trace while they are being made, and the objects still to be looked into."""
+"""Going from a traced function to every object that it read, and making a guard for each step.
+
+The notebook knows objects only by id. A guard needs the way to one, such as the global `cfg` and
+then its attribute `optimizer`, so that it notices when either step leads somewhere else.
+
+This happens once the trace has ended, so what the function itself changed counts for nothing.
+"""
 
 from __future__ import annotations
 
 import collections
-import functools
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
-from statevar._util.settings_key import is_bound_method
-from statevar._util.trees import is_stateful
-from statevar.guards.bytecode import Use
-from statevar.guards.code_uses import CodeUses
+from statevar._util.settings_key import is_same_setting
+from statevar.cells.watch_state import HasWatchState
+from statevar.guards import places
 from statevar.guards.expectations import (
+    Equal,
     Expectation,
     Refer,
     expectation_for,
     has_identity,
+    is_a,
+    is_method,
     is_value,
 )
-from statevar.guards.places import ITSELF, Guard, Place, Root, Step
-from statevar.state.logs import is_plain_container
-
-#: For an object of which only its methods tell what is read.
-UNUSED = Use()
-#: For an object that code we cannot follow has got hold of.
-ESCAPED = Use(escapes=True)
-#: The same, if what it would run counts as having run.
-ASSUMED = Use(escapes=True)
+from statevar.guards.notebook import (
+    OWN_CHANGES,
+    UNKNOWN,
+    Action,
+    Extent,
+    Facts,
+    Note,
+    Notebook,
+    key_of,
+)
+from statevar.guards.places import Guard, Place, Root, Step
+from statevar.state.module import Module
 
 _LONGEST_NAME = 100
+_ANNOUNCED_AS = {places.CLASS: "__class__", places.ATTRIBUTES: "__dict__"}
 
 
 class Found(NamedTuple):
+    """An object, and the way to it."""
+
     place: Place
     value: Any
 
 
 class Survey:
-    """Each object is looked into once for each use of it, so cycles end.
+    """The guards of one trace while they are being made.
 
     Attributes:
         refer: Makes a weak reference, given the object and where it was found.
-        entered: The ids of the code of the functions that were met.
+        pending: The objects that have been reached, and are still to be looked into.
+        counters: The numbers that the code counts up and computes with: `self.t += 1; x / self.t`.
     """
 
-    def __init__(self, uses: CodeUses, refer: Callable[[object, Place | None], Any]) -> None:
-        self.uses, self.refer = uses, refer
+    def __init__(self, notebook: Notebook, refer: Callable[[object, Place | None], Any]) -> None:
+        self.notebook, self.refer = notebook, refer
         self.guards: list[Guard] = []
-        self.pending: collections.deque[tuple[Found, Use]] = collections.deque()
-        self.entered: dict[int, types.FunctionType] = {}
-        self.looked_through: dict[tuple[int, int], object] = {}
-        self._read: dict[Hashable, tuple[Guard, Found]] = {}
-        #: By the id of an object, where the guards on its parts start.
-        self._starts: dict[int, Found] = {}
-        self._counted: set[Hashable] = set()
-        self._computed_with: set[Hashable] = set()
-        self._followed: dict[tuple[int, int], Use] = {}
+        self.pending: collections.deque[tuple[Found, Extent]] = collections.deque()
+        self.counters: list[Guard] = []
+        #: By the key of an object, the one place from which the guards on its parts start.
+        self.starts: dict[Hashable, Found] = {}
+        #: How much of the object at each place has been looked into, so that cycles end.
+        self._extents: dict[Place, Extent] = {}
+        self._made: dict[Hashable, tuple[Guard, Found]] = {}
 
     def root(self, obj: object, name: object = None) -> Found:
         """A start at an object. One that allows no weak reference is kept alive."""
-        if id(obj) not in self._starts:
+        key = key_of(obj)
+        if key not in self.starts:
             is_weak = has_identity(obj)
             held = self.refer(obj, name if isinstance(name, Guard) else None) if is_weak else obj
-            self._starts[id(obj)] = Found(Root(held, is_weak, _name_of(obj, name)), obj)
-        return self._starts[id(obj)]
+            self.starts[key] = Found(Root(held, is_weak, _name_of(obj, name)), obj)
+        return self.starts[key]
 
-    def follow(self, found: Found, use: Use) -> None:
-        key = id(found.place), id(use)
-        if key not in self._followed and not is_value(found.value):
-            self._followed[key] = use
-            self.pending.append((found, use))
+    def reach(self, found: Found, extent: Extent = Extent.NOTHING) -> None:
+        """Have an object looked into, unless that has been done to this extent."""
+        if is_value(found.value):
+            return
+        known = self._extents.get(found.place)
+        extent |= self.notebook.about(found.value).extent
+        if known is None or extent not in known:
+            self._extents[found.place] = extent = extent | (known or Extent.NOTHING)
+            self.pending.append((found, extent))
 
-    def read(
-        self, parent: Found, step: Step, key: object, use: Use, *, is_polled: bool = True
-    ) -> None:
-        """Guard one step from `parent`, and go on to what the code does with the result."""
-        name = id(parent.place), step, type(key), key
-        if use.is_counted:
-            self._counted.add(name)
-        if use.is_computed_with:
-            self._computed_with.add(name)
-        if name not in self._read:
-            value = step.take(parent.value, key)
-            if is_polled and use.is_only_changed() and _is_data(value):
-                return
-            self._read[name] = self._new_guard(Guard(parent.place, step, key, is_polled), value)
-        guard, found = self._read[name]
+    def guard(
+        self,
+        parent: Found,
+        step: Step,
+        key: Hashable = None,
+        extent: Extent = Extent.NOTHING,
+        *,
+        is_polled: bool = True,
+    ) -> Guard:
+        """Guard one step from `parent`, and go on to the object that it leads to."""
+        if is_a(parent.value, HasWatchState) and _is_announced(parent.value, step, key):
+            parent.value._watch_state.watched.add(_ANNOUNCED_AS.get(step, key))
+            is_polled = False
+        name = parent.place, step, type(key), key
+        if name not in self._made:
+            guard = Guard(parent.place, step, key, is_polled)
+            self.guards.append(guard)
+            self._made[name] = guard, self._expect(guard, step.take(parent.value, key))
+        guard, found = self._made[name]
         guard.is_polled |= is_polled
-        guard.is_own |= use.is_changed and is_polled
-        self.follow(found, use)
-        if key in self.uses.assumed_names:
-            self.follow(found, ASSUMED)
+        if is_polled and self.notebook.about(parent.value).has_any(
+            OWN_CHANGES, (step.namespace, key)
+        ):
+            guard.is_own = True
+        self.reach(found, extent)
+        return guard
 
-    def counters_in_use(self) -> list[Guard]:
-        """The numbers that the code counts up and computes with: `self.t += 1; x / self.t`."""
-        both = (self._read[name] for name in self._counted & self._computed_with)
-        return [
-            guard for guard, found in both if guard.is_polled and type(found.value) in (int, float)
-        ]
+    def guard_read(self, parent: Found, facts: Facts, note: Note) -> None:
+        """Guard what a note says was read, unless the code had put the value there itself."""
+        written = facts.first(Action.WRITTEN, note.place)
+        # Many functions may share a closure's code, so `of_code` decides about those.
+        if written is not None and written.time < note.time and note.step.namespace != "closure":
+            return
+        guard = self.guard(parent, note.step, note.key, note.extent)
+        if not guard.is_polled:
+            return
+        # `append` and `update` do not say what they change.
+        guard.is_own |= facts.has_any(OWN_CHANGES, note.place) or facts.is_changed_somewhere
+        if isinstance(guard.expected, Equal) and note.value is not UNKNOWN:
+            self._compare_with_first_read(guard, guard.expected.constant, facts, note)
 
-    def _new_guard(self, guard: Guard, value: object) -> tuple[Guard, Found]:
-        self.guards.append(guard)
-        guard.expected = expectation_for(value, self.refer_from(guard))
-        if is_value(value) or is_bound_method(value):
-            return guard, Found(guard, value)
+    def _compare_with_first_read(self, guard: Guard, now: object, facts: Facts, note: Note) -> None:
+        counted = facts.first(Action.COUNTED, note.place)
+        if counted is not None:
+            is_number = type(now) in (int, float) and now != counted.value
+            if is_number and facts.first(Action.READ, note.place):
+                self.counters.append(guard)
+        elif not is_same_setting(now, note.value) and not self.notebook.may_have_changed(
+            facts, note
+        ):
+            guard.expected = Equal(note.value)  # another thread has changed it since
+
+    def guard_contents(
+        self, found: Found, expect: Callable[[Any, Refer], Expectation], *, is_polled: bool = True
+    ) -> Guard:
+        """Guard all that an array or a container holds."""
+        name = found.place, places.ITSELF
+        if name not in self._made:
+            guard = Guard(found.place, places.ITSELF, None, is_polled)
+            guard.expected = expect(found.value, lambda obj: self.refer(obj, guard))
+            guard.is_own = is_polled and self.notebook.about(found.value).is_changed
+            self.guards.append(guard)
+            self._made[name] = guard, found
+        return self._made[name][0]
+
+    def _expect(self, guard: Guard, value: object) -> Found:
+        """Give a new guard its expectation. Returns where the guards on the value's parts start."""
+        guard.expected = expectation_for(value, lambda obj: self.refer(obj, guard))
+        if is_value(value) or is_method(value):
+            return Found(guard, value)
         if has_identity(value):
-            return guard, self.root(value, guard)
-        first = self._starts.setdefault(id(value), Found(guard, value))
+            return self.root(value, guard)
+        # A list is known only by its place. If it has two, they must go on leading to one list.
+        first = self.starts.setdefault(key_of(value), Found(guard, value))
         if first.place is not guard:
             guard.expected = first.place
-        return guard, first
-
-    def expect(
-        self, found: Found, kind: Callable[[Any, Refer], Expectation], use: Use, is_polled: bool
-    ) -> None:
-        """Guard the contents of an array or container."""
-        name = id(found.place), kind
-        if name not in self._read:
-            guard = Guard(found.place, ITSELF, None, is_polled)
-            guard.expected = kind(found.value, self.refer_from(guard))
-            self.guards.append(guard)
-            self._read[name] = guard, found
-        may_be_passed_a_log = use.escapes and self.uses.of_unknown.is_changed
-        self._read[name][0].is_own |= is_polled and (use.is_changed or may_be_passed_a_log)
-
-    def refer_from(self, guard: Guard) -> Refer:
-        return functools.partial(self.refer, place=guard)  # type: ignore[call-arg]
+        return first
 
 
-def _is_data(value: object) -> bool:
-    """Assigning to anything else, such as a variable or its items, does something to the object."""
-    return is_value(value) or is_plain_container(value) or isinstance(value, np.ndarray | jax.Array)
+def _is_announced(owner: HasWatchState, step: Step, key: Any) -> bool:
+    """Whether the owner tells us when this changes. A variable does so for `trainable` alone."""
+    if step in _ANNOUNCED_AS or step.namespace == "attribute":
+        return isinstance(owner, Module) or key == "trainable"
+    return False
 
 
 def _name_of(obj: Any, found_at: object) -> str:
-    if isinstance(obj, type | types.FunctionType | types.ModuleType):
+    if is_a(obj, (type, types.FunctionType, types.ModuleType)):
         return obj.__name__
-    if found_at is None or is_stateful(obj):
+    if found_at is None or is_a(obj, HasWatchState):
         return type(obj).__name__
     return str(found_at)[-_LONGEST_NAME:]

@@ -1,4 +1,4 @@
-"""What `jitted.lower()` gives, and its `compile()`: JAX's own objects, with a call like ours."""
+"""What `trace`, `lower` and `compile` give: JAX's own objects, with a call like ours."""
 
 from __future__ import annotations
 
@@ -64,12 +64,12 @@ class LoweredCall:
         return split.arrays if split.key_without_arrays([]) == self._key else None
 
 
-class Lowered(jax.stages.Lowered):
+class Traced(jax.stages.Traced):
     """It has none of the fields of its base, so the inherited methods use those of `_of_jax`."""
 
     def __init__(self, trace: CachedTrace, arrays: Sequence[object], call: LoweredCall) -> None:
         self._trace, self._lowered_call = trace, call
-        self._of_jax = trace.compiled().lower(arrays)
+        self._of_jax = trace.compiled().trace(arrays)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_of_jax"), name)
@@ -77,6 +77,21 @@ class Lowered(jax.stages.Lowered):
     def _bound_to(self, instance: object) -> Self:
         self._lowered_call.bound = (instance,)
         return self
+
+    @property
+    def out_info(self) -> Any:
+        return self._trace.staged.result_shapes()
+
+    def lower(self, **options: Any) -> Lowered:
+        return Lowered(self._of_jax.lower(**options), self._trace, self._lowered_call)
+
+
+class Lowered(jax.stages.Lowered):
+    def __init__(self, of_jax: jax.stages.Lowered, trace: CachedTrace, call: LoweredCall) -> None:
+        self._of_jax, self._trace, self._lowered_call = of_jax, trace, call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_of_jax"), name)
 
     def compile(self, *args: Any, **options: Any) -> Compiled:
         return Compiled(self._of_jax.compile(*args, **options), self._trace, self._lowered_call)

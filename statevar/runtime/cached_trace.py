@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,17 +13,17 @@ from statevar import _jax
 from statevar.cells.cell import Cell
 from statevar.cells.frames import binding_of, note_in_place
 from statevar.cells.watch_state import HasWatchState
-from statevar.engine.arguments import ById, Split
-from statevar.engine.capture import StagingFrame, commit, named, read_all, stage
+from statevar.engine.arguments import Split
+from statevar.engine.capture import Staged, StagingFrame, commit, named, read_all, stage
 from statevar.engine.changes import ModeChange, change_modes
-from statevar.graph.callables import Function, Recipe, function_name, is_method
-from statevar.guards.checking import Guards, Reason, accepting_own_changes
-from statevar.guards.places import Guard
-from statevar.guards.running import listing_code
+from statevar.graph.callables import Function, Recipe, function_name
+from statevar.guards import Guards, Reason, accepting_own_changes, taking_notes
+from statevar.runtime import verification
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.executable import StaleConfig
 from statevar.runtime.jit_options import JitOptions, argument_shardings, as_placed
 from statevar.runtime.program import Program
+from statevar.runtime.settings import settings
 
 
 class CachedTrace:
@@ -49,59 +48,62 @@ class CachedTrace:
         """`held` has the objects in the cache key, and gains the others that a call needs alive."""
         self.program: Program | None = None
         self._name = function_name(recipe.fn)
-
-        def call(*arrays: jax.Array) -> object:
-            args, keywords = split.join(arrays)
-            return recipe.fn(*args, **dict(keyword.popitem() for keyword in keywords))
-
-        call.__name__ = self._name
-        in_shardings = argument_shardings(split, recipe.options.get("in_shardings"))
         frame = StagingFrame()
-        with accepting_own_changes(), listing_code() as run:
-            _jax.renew_caches()  # code that JAX has cached must run again, to be listed
-            arguments = list(map(as_placed, split.arrays, in_shardings))
-            self._staged, outer = stage(call, arguments, frame)
+        is_watching = recipe.options.get("watch")
+        is_watching = settings.watch if is_watching is None else bool(is_watching)
+        with accepting_own_changes(), taking_notes(is_watching) as notebook:
+            self.staged, outer = stage_call(recipe, split, frame)
+        self._outline = verification.outline(self.staged) if settings.verify else None
         self.config = _jax.current_config()
         self._in_place = frame.in_place
-        given = _objects_given(recipe.fn, split)
+        given = [recipe.fn, *split.objects()]
         me = weakref.ref(self)  # the callbacks must not keep this trace alive in a cycle
         self._references = _keep_alive_or_watch(held, lambda _: evict(me(), None))
         held += outer
 
-        blueprint = self._staged.blueprint
+        blueprint = self.staged.blueprint
         self.build: Function = blueprint.build if blueprint.steps else blueprint.unflatten
         self.returns_none = blueprint.tree == jax.tree.structure(None)
-        if self._staged.mode_changes:
-            self.build = functools.partial(_with_modes, self._staged.mode_changes, self.build)
+        if self.staged.mode_changes:
+            self.build = functools.partial(_with_modes, self.staged.mode_changes, self.build)
             self.returns_none = False
         self._options = JitOptions.of(recipe, split, blueprint)
 
-        self._resizable = frame.overwritten.difference(self._staged.reads)
-        self._resizable.intersection_update(self._staged.writes)
+        self._resizable = frame.overwritten.difference(self.staged.reads)
+        self._resizable.intersection_update(self.staged.writes)
         observations = list(frame.observations.values())
         self.guards = Guards(
-            run,
+            notebook,
             observations,
             frame.types,
             self._resizable,
             [*given, *outer],
             lambda reason: evict(me(), reason),
         )
+        if not is_watching:  # the trace around this one has not seen what the guards cover
+            self.guards.replay()
         used = [*held, *frame.types, *(observation.owner for observation in observations)]
-        self.is_reusable = not any(map(_belongs_to_a_trace, (*used, *self._staged.closure)))
+        self.is_reusable = not any(map(_belongs_to_a_trace, (*used, *self.staged.closure)))
 
-    def stale_array(self) -> Guard | None:
-        staged = self._staged
+    def verify(self, recipe: Recipe, split: Split) -> None:
+        """Raise unless the function, traced again, computes the same."""
+        with accepting_own_changes(), taking_notes(is_watching=True):
+            staged, _ = stage_call(recipe, split, StagingFrame())
+        if self._outline is not None:
+            verification.require_same(self._outline, verification.outline(staged), self._name)
+
+    def stale_array(self) -> str | None:
+        staged = self.staged
         return self.guards.stale_array([*staged.closure, *_jax.inner_constants(staged.jaxpr)])
 
     @functools.cached_property
     def _fingerprint(self) -> _jax.Fingerprint:
-        return _jax.Fingerprint(self._staged.jaxpr)
+        return _jax.Fingerprint(self.staged.jaxpr)
 
     def compiled(self) -> Program:
         if self.program is None:
             self.program = Program(
-                self._staged,
+                self.staged,
                 self._fingerprint,
                 self.config,
                 self._name,
@@ -122,14 +124,14 @@ class CachedTrace:
     @functools.cached_property
     def _traceable(self) -> jax.stages.Wrapped:
         """A `jax.jit` that JAX can differentiate and batch, and caches the results of."""
-        staged = self._staged
+        staged = self.staged
         jaxpr = staged.jaxpr  # JAX's caches keep `pure`, which so must not hold any cell
         pure = named(lambda *inputs: tuple(_jax.eval_jaxpr(jaxpr, *inputs)), self._name)
         shardings = self._options.shardings(len(staged.closure), [None] * len(staged.writes))
         return jax.jit(pure, **shardings)
 
     def call_through_frames(self, arrays: Sequence[object]) -> Sequence[jax.Array]:
-        staged = self._staged
+        staged = self.staged
         written = set(staged.writes)
         for cell in staged.touched:  # they join open stacks, and misuse is refused before running
             binding_of(cell, cell in written)
@@ -146,12 +148,17 @@ class CachedTrace:
         return outputs
 
 
-def _objects_given(fn: Function, split: Split) -> list[object]:
-    objects = split.objects()
-    if is_method(fn) and split.leaves and isinstance(split.leaves[0], ById):
-        # The method's code then tells what is read of `self`, which so need not be watched whole.
-        return [types.MethodType(fn, objects[0]), *objects[1:]]
-    return [fn, *objects]
+def stage_call(recipe: Recipe, split: Split, frame: StagingFrame) -> tuple[Staged, list[object]]:
+    """Trace a jitted function. `split` has its arguments, and a dict for each keyword."""
+
+    def call(*arrays: jax.Array) -> object:
+        args, keywords = split.join(arrays)
+        return recipe.fn(*args, **dict(keyword.popitem() for keyword in keywords))
+
+    call.__name__ = function_name(recipe.fn)
+    in_shardings = argument_shardings(split, recipe.options.get("in_shardings"))
+    _jax.renew_caches()  # code that JAX has cached must run again, to be followed
+    return stage(call, list(map(as_placed, split.arrays, in_shardings)), frame)
 
 
 def _belongs_to_a_trace(obj: object) -> bool:

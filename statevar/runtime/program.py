@@ -118,13 +118,13 @@ class Program:
         return [_type_of(array) for array in map(getattr, *self._sources)]
 
     def run_with(self, compiled: jax.stages.Compiled) -> None:
-        """Run what was compiled from `lower` in place of the jitted function."""
+        """Run what was compiled from `trace` in place of the jitted function."""
         self.executable = compiled  # type: ignore[assignment]
         self._settled, self._is_compiled = [], True
 
-    def lower(self, arguments: Sequence[object]) -> jax.stages.Lowered:
+    def trace(self, arguments: Sequence[object]) -> jax.stages.Traced:
         with retrace_allowed():
-            return self.executable.lower(*self._constants, *self._input_types(), *arguments)
+            return self.executable.trace(*self._constants, *self._input_types(), *arguments)
 
     def _dispatch_or_recover(self, arguments: Sequence[object]) -> list[jax.Array]:
         try:

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from statevar import _jax
 from statevar._util.user_code import warn
 from statevar.errors import RetraceWarning
-from statevar.guards.checking import Reason
+from statevar.guards import Reason
 
 #: A few values of a setting are an ordinary sweep. This many look like a change at every step.
 _WARN_AT = 12
@@ -49,14 +49,13 @@ class Retraces:
         if _jax.explains_cache_misses():
             first = "it has no trace yet for arguments of these types, objects and static values"
             _log.warning("Tracing %s, because %s.", name, first if reason is None else reason.text)
-        if reason is None or not reason.is_avoidable:
+        if reason is None or reason.advice is None:
             return
         history.avoidable += 1
         if history.avoidable == _WARN_AT and not self._has_warned:
             self._has_warned = not self._serves_many_functions
             warn(
                 f"{name} has been traced again {_WARN_AT} times, last because {reason.text}. The "
-                "results are right, but each trace is slow. Unless it decides a shape or a "
-                "branch, pass it as an argument, or keep it in an sv.Parameter.",
+                f"results are right, but each trace is slow. {reason.advice}",
                 RetraceWarning,
             )

@@ -50,7 +50,6 @@ class VariableBase(ArrayLike, HasWatchState):
         "_watch_state",
     )
 
-    _unannounced = frozenset({"prior"})
     _is_stream: ClassVar[bool] = False
     _form: Form
     _cells: tuple[Cell, ...]

@@ -21,15 +21,16 @@ from statevar.cells.access import all_or_nothing
 from statevar.cells.frames import Frame, current_frame, innermost
 from statevar.cells.watch_state import epochs
 from statevar.engine.arguments import Args, ById, Kwargs, Split, mark_static
-from statevar.engine.capture import caching
+from statevar.engine.capture import StagingFrame, caching
 from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe, is_method
-from statevar.guards.checking import Reason
-from statevar.runtime.ahead_of_time import Lowered, LoweredCall
-from statevar.runtime.cached_trace import CachedTrace
+from statevar.guards import Reason
+from statevar.runtime.ahead_of_time import LoweredCall, Traced
+from statevar.runtime.cached_trace import CachedTrace, stage_call
 from statevar.runtime.executable import StaleConfig
 from statevar.runtime.jit_options import chosen_arguments
 from statevar.runtime.retraces import Retraces
+from statevar.runtime.settings import settings
 from statevar.transforms.wrapper import Transformed, api_boundary, hide_frames
 
 P = ParamSpec("P")
@@ -69,7 +70,7 @@ class Jitted(Transformed, Generic[P, R]):
             arrays: Sequence[object] = ()
             if args or kwargs:
                 key, arrays = self._signature(args, kwargs, [])
-            if _open_frame() is None and current_trace() is EAGER:
+            if _open_frame() is None and current_trace() is EAGER and not settings.verify:
                 traces = self._traces.get(key)
                 if traces:
                     trace = traces[0]
@@ -168,6 +169,8 @@ class Jitted(Transformed, Generic[P, R]):
             if caching.get():
                 self._note_miss(key, args)
             trace = self._new_trace(key, self._split(args, kwargs).check(), held)
+        elif settings.verify:
+            trace.verify(self.recipe, self._split(args, kwargs))
         if trace.is_reusable and caching.get():
             self._remember(key, trace)
         return trace, arrays
@@ -226,18 +229,30 @@ class Jitted(Transformed, Generic[P, R]):
             self._traces.pop(oldest, None)
 
     @api_boundary
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """The traced program for these arguments or their types, as `jax.jit`'s `trace` gives.
+
+        The variables are among the inputs and outputs of its `jaxpr`. No variable changes.
+        """
+        held: list[object] = []
+        trace, arrays = self._trace_for(args, kwargs, held)
+        call = LoweredCall(self.recipe.fn, self._split, self._static, args, kwargs, held)
+        return Traced(trace, arrays, call)
+
+    @api_boundary
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """The program for these arguments or their types. Variables are among its inputs.
 
         What its `compile()` gives is called as this function is. It raises if the model changes.
         """
-        held: list[object] = []
-        trace, arrays = self._trace_for(args, kwargs, held)
-        return Lowered(
-            trace,
-            arrays,
-            LoweredCall(self.recipe.fn, self._split, self._static, args, kwargs, held),
-        )
+        return self.trace(*args, **kwargs).lower()
+
+    @api_boundary
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the result, as `sv.eval_shape` gives them. Nothing is run."""
+        split = self._split(args, kwargs).check()
+        staged, _outer = stage_call(self.recipe, split, StagingFrame(commits=False))
+        return staged.result_shapes()
 
     def clear_cache(self) -> None:
         """Forget every trace, so that the next call sees Python state that is not watched."""
@@ -267,8 +282,14 @@ class _BoundJitted(functools.partial[Any]):
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(types.MethodType(self.func, self.args[0]))
 
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        return self.__func__.trace(self.__self__, *args, **kwargs)._bound_to(self.__self__)
+
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        return self.__func__.lower(self.__self__, *args, **kwargs)._bound_to(self.__self__)
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__func__.eval_shape(self.__self__, *args, **kwargs)
 
     def clear_cache(self) -> None:
         self.__func__.clear_cache()
@@ -293,7 +314,7 @@ def _evict(
 
 
 _OPTIONS = {
-    *("compiler_options", "inline", "keep_unused", "in_shardings", "out_shardings"),
+    *("compiler_options", "inline", "keep_unused", "in_shardings", "out_shardings", "watch"),
     *("static_argnums", "static_argnames", "donate_argnums", "donate_argnames"),
 }
 
@@ -313,6 +334,8 @@ def jit(fun: Function | None = None, /, **options: Any) -> Any:
         **options: As in `jax.jit`: `static_argnums`, `static_argnames`, `donate_argnums`,
             `donate_argnames`, `in_shardings`, `out_shardings`, `keep_unused`, `inline` and
             `compiler_options`. They apply to arrays; variables keep their own sharding.
+            With `watch=False`, only modules and variables are watched for changes. Globals,
+            closures and other objects then keep their first values, as in `jax.jit`.
 
     Examples:
         >>> total = sv.Variable(0.0)

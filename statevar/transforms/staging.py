@@ -36,7 +36,7 @@ class _StagedCall(NamedTuple):
     outer: list[object]
 
     def result_shapes(self) -> PyTree:
-        return self.staged.blueprint.build([_struct(aval) for aval in self.staged.out_avals])
+        return self.staged.result_shapes()
 
 
 def _stage_call(
@@ -57,11 +57,6 @@ def _stage_call(
 
     staged, outer = stage(named(call, function_name(fn)), split.arrays, StagingFrame(commits))
     return _StagedCall(staged, split.arrays, outer)
-
-
-def _struct(aval: _jax.Aval) -> jax.ShapeDtypeStruct:
-    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
 
 
 @keeps_signature

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
@@ -98,15 +99,47 @@ class Transformed(HasRecipe):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        _, fn, _ = self._recipe
+        transform, fn, options = self._recipe
         home = inspect.getmodule(fn) if inspect.isfunction(fn) else None
         if home is not None and getattr(home, fn.__qualname__, None) is self:
-            return fn.__qualname__  # a decorated function, whose name now means this object
+            # A decorated function, whose name now means this object.
+            if home.__name__ != "__main__":
+                return fn.__qualname__
+            return reduction("decorated", transform, self._undecorated, options)
         return reduction("transformed", *self._recipe)
+
+    @functools.cached_property
+    def _undecorated(self) -> Function:
+        """A copy of the function, with a name that leads to it.
+
+        Pickle stores that name. cloudpickle stores the code, as joblib's workers need, since they
+        have no `__main__` to look a name up in.
+        """
+        fn: Any = self._recipe.fn
+        twin = types.FunctionType(
+            fn.__code__, fn.__globals__, None, fn.__defaults__, fn.__closure__
+        )
+        functools.update_wrapper(twin, fn)
+        twin.__kwdefaults__, twin.__qualname__ = (
+            fn.__kwdefaults__,
+            f"{fn.__qualname__}._undecorated",
+        )
+        if not hasattr(fn, "__wrapped__"):
+            del twin.__wrapped__  # type: ignore[attr-defined]
+        return twin
 
     def __repr__(self) -> str:
         transform, fn, _ = self._recipe
         return f"sv.{transform.__name__}({getattr(fn, '__qualname__', None) or repr(fn)})"
+
+
+def _find_or_remake(transform: Function, fn: Function, options: dict[str, Any]) -> Any:
+    """The decorated function of this process that `fn` is a part of, or else a new one."""
+    name = fn.__qualname__.removesuffix("._undecorated")
+    decorated = getattr(sys.modules["__main__"], name, None)
+    if getattr(decorated, "_undecorated", None) is fn:
+        return decorated
+    return transform(fn, **options)
 
 
 def _remake(transform: Function, fn: Function, options: dict[str, Any]) -> Any:

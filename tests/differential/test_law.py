@@ -19,7 +19,7 @@ from statevar._jax import fingerprint
 from statevar._util import trees
 from statevar.cells import access
 from statevar.guards import checking as guards
-from statevar.guards import of_code, of_data, places, reads
+from statevar.guards import expectations, places
 from statevar.runtime import buffers, executable, ports
 from statevar.transforms import batching
 from tests.differential import oracle, programs, python_state, subject
@@ -159,9 +159,13 @@ def _blind_to_numbers(self, value, _value=fingerprint.Fingerprint._value):
 FAULTS = {
     "guards always hold": (guards.Guards, "hold", lambda self, frame: True),
     "nothing is polled": (guards, "compile_poll", lambda *_: lambda: True),
-    "globals are not watched": (reads, "_read_globals", lambda survey, ran: None),
-    "NumPy contents are not watched": (of_data, "_follow_array", lambda *_: None),
-    "classes are not watched": (of_code, "COMPUTED_ATTRIBUTE", places.CLASS),
+    "globals are not watched": (
+        places,
+        "GLOBAL",
+        places.GLOBAL._replace(source="0", if_present=None),
+    ),
+    "NumPy contents are not watched": (expectations.Contents, "holds", lambda *_: True),
+    "classes are not watched": (places, "class_step", lambda member: places.CLASS),
     "JAX keeps old values": (_jax, "forget_values", lambda: None),
     "dicts are sorted": (trees.Structure, "is_sorted", lambda self: True),
     "a write is dropped": (access, "write_all", _dropping_a_write),

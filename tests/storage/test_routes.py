@@ -109,8 +109,12 @@ def test_ctrl_c_stops_a_save_between_arrays(tmp_path, monkeypatch):
 
     monkeypatch.setattr(through_orbax, "_BATCH_BYTES", 1 << 10)
     monkeypatch.setattr(through_orbax, "_for_orbax", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        sv.save(tmp_path / "c", [sv.Variable(256) for _ in range(500)], pack=False)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            sv.save(tmp_path / "c", [sv.Variable(256) for _ in range(500)], pack=False)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert len(written) < 500 and names_in(tmp_path) == []
 
 

@@ -212,9 +212,8 @@ CHANGES = {
         "d[0] = 2.0",
     ),
     "closure hidden by a library": (
-        "import contextvars; hook, d = contextvars.ContextVar('hook'), [1.0] | "
-        "hook.set((lambda c: lambda: c[0])(d))",
-        "hook.get()()",
+        "import itertools; d = [1.0]; hook = itertools.repeat((lambda c: lambda: c[0])(d))",
+        "next(hook)()",
         "d[0] = 2.0",
     ),
 }
