@@ -57,3 +57,12 @@ def compilations():
 def no_leaks():
     with jax.checking_leaks():
         yield
+
+
+@pytest.fixture
+def watcher_never_fails(caplog):
+    """The watcher keeps its own errors from users, and only logs them."""
+    with caplog.at_level("DEBUG", logger="statevar"):
+        yield
+    failures = [record for record in caplog.get_records("call") if record.exc_info]
+    assert not failures, caplog.handler.format(failures[0])

@@ -25,6 +25,13 @@ def slot_names(cls: type) -> list[str]:
     return copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
+def own_dict(obj: object) -> Mapping[str, Any]:
+    try:
+        return object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return {}
+
+
 def attributes(obj: object, hidden: frozenset[str] = _INTERNAL_SLOTS) -> dict[str, Any]:
     """A copy of an object's own attributes. Reading them this way is not watched.
 
@@ -32,9 +39,8 @@ def attributes(obj: object, hidden: frozenset[str] = _INTERNAL_SLOTS) -> dict[st
         obj: Any object.
         hidden: The slots to leave out. By default, the bookkeeping of statevar's own classes.
     """
-    cls = type(obj)
-    found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
-    for name in slot_names(cls):
+    found = dict(own_dict(obj))
+    for name in slot_names(type(obj)):
         if name not in hidden:
             with contextlib.suppress(AttributeError):  # the slot is empty
                 found[name] = object.__getattribute__(obj, name)

@@ -32,7 +32,8 @@ def _builtin_name(function: Any) -> str | None:
         return None
     if type(getattr(function, "__self__", None)) is str:
         return "format"  # any method of a text is like that
-    return function.__name__ if getattr(builtins, function.__name__, None) is function else None
+    name = function.__name__
+    return name if vars(builtins).get(name) is function else None
 
 
 def is_pure(function: Any) -> bool:
@@ -89,8 +90,11 @@ def known_result(
         return Operand(UNKNOWN, notes)  # we follow the function when it is called
     if function is logging.getLogger and all(map(is_value, values)):
         return Operand(UNKNOWN, notes, fetch=functools.partial(function, *values))
+    result: Operand | None
     if is_running and _is_getter(function, values):
-        return operands.read(Operand(function, notes), function, places.RESULT, tuple(values))
+        result = operands.read(Operand(function, notes), function, places.RESULT, tuple(values))
+        result.getter = code_of(getattr(function, "__wrapped__", None))
+        return result
     if type(function) not in (types.MethodType, types.BuiltinMethodType):
         return None
     holder, name = Operand(function.__self__, notes), getattr(function, "__name__", None)

@@ -40,6 +40,8 @@ from statevar.guards.places import ITSELF, LENGTH, TRUTH, Guard, Place, Root
 from statevar.guards.polling import compile_poll
 from statevar.guards.running import current_notebook, note_code
 
+_JITTED = type(jax.jit(len))
+
 
 class Reason(NamedTuple):
     """Why a trace cannot be used."""
@@ -95,7 +97,9 @@ class Guards:
         )
         self._modules = set() if notebook is None else set(notebook.modules)
         self._exported = {} if notebook is None else dict(notebook.exported)
-        self._of_names = [g for g in self._guards if g.step.namespace in ("global", "closure")]
+        self._of_names = [
+            guard for guard in self._guards if guard.step.namespace in ("global", "closure")
+        ]
         self._own = [guard for guard in self._guards if guard.is_own]
         if self._own:
             with _lock:
@@ -159,7 +163,7 @@ class Guards:
         return None
 
     def _forgive_deletions(self) -> bool:
-        """A program may `del` a global that it needs no more. The trace then keeps what it read.
+        """A program may `del` a global that it needs no more. The trace keeps what it read.
 
         Returns whether that leaves fewer guards to fail.
         """
@@ -184,7 +188,7 @@ class Guards:
             self.checked_at, self.poll = None, _unsure
 
     def stale_array(self, constants: Iterable[object]) -> str | None:
-        """The name of a NumPy array of which JAX gave the trace the contents from before a change."""
+        """The name of a NumPy array whose old contents JAX gave to the trace."""
         shapes = {constant.shape for constant in constants if isinstance(constant, np.ndarray)}
         for guard in self._guards:
             if guard.is_own or not isinstance(guard.expected, Contents | Same):
@@ -195,6 +199,16 @@ class Guards:
             if (is_used or is_compared_array(array)) and _jax.has_stale_conversion(array):
                 return str(guard)
         return None
+
+    def cost(self) -> tuple[int, str]:
+        """About how many objects each call compares, and the name of the place that has most."""
+        polled = [guard for guard in self._guards if guard.is_polled]
+        return sum(map(Guard.cost, polled)), str(max(polled, key=Guard.cost, default=""))
+
+    def jitted_functions(self) -> list[Any]:
+        """The functions of plain `jax.jit` that the traced code reached."""
+        found = (reference() for reference in list(self._references.values()))
+        return [obj for obj in found if type(obj) is _JITTED]
 
     def replay(self) -> None:
         """Tell the enclosing traces that they depend on all of this too."""

@@ -97,7 +97,10 @@ class Follower:
         """Whether the current instruction gives what `code` has returned."""
         if not self._stack or self._stack[-1].getter is not code:
             return False
-        self._stack[-1] = Operand(result.value, self._stack[-1].notes + result.notes, result.source)
+        awaited = self._stack[-1]
+        awaited.notes += result.notes
+        if awaited.fetch is None:
+            awaited.value, awaited.source = result.value, result.source
         return True
 
     def use(self, operand: Operand, extent: Extent = Extent.PASSED) -> None:
@@ -324,7 +327,7 @@ class Follower:
 
     def call_unpacking(self, operation: Operation) -> None:
         callee, *given = (one for one in self._pop_many(1 - operation.effect) if one is not _NULL)
-        arguments = []
+        arguments: list[Operand] = []
         for operand in given:
             if type(operand.value) is tuple and len(operand.value) <= 64:  # a decorator's `*args`
                 self.use(operand, Extent.ITEMS)
@@ -408,7 +411,7 @@ class Follower:
             for note in value.notes:
                 if (note.holder, note.place) == (written.holder, written.place):
                     written.action, written.value = Action.COUNTED, note.value
-                    if type(note.value) in (int, float):
+                    if type(note.value) in (int, float) or note.value is MISSING:
                         notes.remove(note)
             notes.append(written)
         self._notebook.add(notes)

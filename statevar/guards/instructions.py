@@ -111,6 +111,9 @@ def _operations(
         yield Operation(name, argument, -argument - 1)
     elif name == "compute":
         yield Operation(name, None, effect)
+    elif name == "build_text":
+        is_unformatted = opname in ("BUILD_STRING", "FORMAT_SIMPLE") or instruction.arg == 0
+        yield Operation(name, is_unformatted, effect)
     elif name == "branch":
         yield Operation(name, opname.endswith("NONE"))
     elif name == "iterate":  # if each item goes straight into a variable, we see what becomes of it

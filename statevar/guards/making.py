@@ -28,14 +28,11 @@ from statevar.guards.notebook import Action, Extent, Notebook
 from statevar.guards.of_code import CodeRules
 from statevar.guards.of_data import follow_items, follow_object, guard_attribute
 from statevar.guards.places import Guard, Place, Root
-from statevar.guards.running import log
+from statevar.guards.running import never_raising
 from statevar.guards.survey import Found, Survey
 from statevar.state.logs import MemberSearch
 from statevar.state.module import Module
 from statevar.state.variable import Variable
-
-#: A warm call that compares more items than this takes many times as long as `jax.jit` does.
-MOST_COMPARED_ITEMS = 10_000
 
 
 class Made(NamedTuple):
@@ -59,8 +56,7 @@ def make_guards(
         # Code that was only now assumed to run has added notes, on objects that we may have passed.
         if len(maker.notebook.assumed) == assumed:
             break
-    if notebook is not None:
-        _warn_of_counters_and_costs(maker.survey)
+    _warn_of_counters(maker.survey)
     return Made(maker.survey.guards, maker.searches, maker.kept_code())
 
 
@@ -151,10 +147,8 @@ class _Maker:
     def _look_into_pending(self) -> None:
         while self.survey.pending:
             found, extent = self.survey.pending.popleft()
-            try:
+            with never_raising(found.place):
                 self._look_into(found, extent)
-            except Exception:  # an object may raise when it is only looked at
-                log.debug("Could not look into %s.", found.place, exc_info=True)
 
     def _look_into(self, found: Found, extent: Extent) -> None:
         obj, survey = found.value, self.survey
@@ -201,25 +195,24 @@ class _Maker:
         self._look_into_pending()
         while self._passed:
             found, extent = self._passed.pop()
-            obj, of_value = found.value, Extent.PASSED | extent & Extent.ASSUMED
-            if is_a(obj, type):
-                own = {name for base in users_bases(obj) for name in vars(base)}
-                for name in own.intersection(names):
-                    self._code.guard_member(obj, name, of_value)
-            elif not is_a(obj, Watched) or extent & Extent.ASSUMED:  # a module announces real reads
-                for name in self._names_of(obj, names):
-                    guard_attribute(self.survey, found, name, of_value)
+            with never_raising(found.place):
+                self._guard_named(found, extent, names)
             self._look_into_pending()
 
-    @staticmethod
-    def _names_of(obj: Any, names: dict[str, bool]) -> list[str]:
-        if is_proxy(obj):
-            return []
+    def _guard_named(self, found: Found, extent: Extent, names: dict[str, bool]) -> None:
+        obj, of_value = found.value, Extent.PASSED | extent & Extent.ASSUMED
+        if is_a(obj, type):
+            for name in names.keys() & {name for base in users_bases(obj) for name in vars(base)}:
+                self._code.guard_member(obj, name, of_value)
+            return
+        # A module announces the reads that really happen.
+        if is_proxy(obj) or (is_a(obj, Watched) and not extent & Extent.ASSUMED):
+            return
         own = attributes(obj)
         may_gain = type(obj).__dictoffset__ and not callable(obj) and not is_a(obj, Variable)
-        return [
-            name for name, is_optional in names.items() if name in own or (is_optional and may_gain)
-        ]
+        for name, is_optional in names.items():
+            if name in own or (is_optional and may_gain):
+                guard_attribute(self.survey, found, name, of_value)
 
     def kept_code(self) -> list[tuple[types.CodeType, Place]]:
         """Globals that belong to no file, as those of `exec`, are reached through a function."""
@@ -238,19 +231,9 @@ def _globals_of(function: Callable[[], Any]) -> dict[str, Any]:
     return getattr(function(), "__globals__", {})
 
 
-def _warn_of_counters_and_costs(survey: Survey) -> None:
+def _warn_of_counters(survey: Survey) -> None:
     for counter in dict.fromkeys(survey.counters):
         warn(
             f"The function changes {counter} and computes with it. That happens only while it is "
             "traced, so every call or step gets the same number. Keep the number in an sv.Variable."
-        )
-    polled = [guard for guard in survey.guards if guard.is_polled]
-    total = sum(guard.cost() for guard in polled)
-    if total > MOST_COMPARED_ITEMS:
-        largest = max(polled, key=Guard.cost)
-        warn(
-            f"Each call compares about {total:,} Python objects to see if they have changed, most "
-            f"of all in {largest}, and that is slow. Compute what the function needs from them, "
-            "such as a JAX array, once before the call. If they never change, turn the comparison "
-            "off with sv.jit(..., watch=False) or sv.configure(watch=False)."
         )

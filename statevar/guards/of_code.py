@@ -32,7 +32,7 @@ from statevar.guards.instructions import inner_code
 from statevar.guards.notebook import Action, Extent, Note
 from statevar.guards.operands import ADDING, users_code
 from statevar.guards.places import part
-from statevar.guards.running import assume
+from statevar.guards.running import assume, never_raising
 from statevar.guards.survey import Found, Survey
 
 #: How far into a library's objects the user's own are looked for.
@@ -80,8 +80,7 @@ class CodeRules:
         elif not users_bases(type(fn)):
             for held in _inside(fn):
                 self.look_through(held, passed)
-        for rule in _jax.derivative_rules(fn):
-            self.look_through(rule, Extent.PASSED | Extent.ASSUMED)
+        self._look_through_rules(fn)
 
     def _follow_function(self, found: Found, assumed: Extent) -> None:
         function, survey, notebook = found.value, self._survey, self._notebook
@@ -105,8 +104,8 @@ class CodeRules:
 
     def _closure_reads(self, function: types.FunctionType) -> list[tuple[Note, object]]:
         notes = self._notebook.about(function.__code__).reads.values()
-        closure = closure_of(function)
-        return [(note, closure.get(note.key)) for note in notes if note.step.namespace == "closure"]  # type: ignore[arg-type]
+        closure: dict[Any, object] = closure_of(function)
+        return [(note, closure.get(note.key)) for note in notes if note.step.namespace == "closure"]
 
     def guard_values_in_closures(self) -> None:
         """This comes last, since one function may set a flag before another one reads it."""
@@ -165,16 +164,19 @@ class CodeRules:
             if is_value(obj) or (id(obj), extent) in self._looked_through:
                 continue
             self._looked_through[id(obj), extent] = obj
-            if is_method(obj):
-                pending += [(obj.__func__, depth), (obj.__self__, depth)]
-            elif self._is_users_to_change(obj, is_start=depth == 0):
-                self._survey.reach(
-                    self._survey.root(obj), Extent.NOTHING if is_plain(obj) else extent
-                )
-            elif depth < _DEEPEST_LOOK:
-                pending += [(held, depth + 1) for held in _inside(obj)]
-                for rule in _jax.derivative_rules(obj):
-                    self.look_through(rule, Extent.PASSED | Extent.ASSUMED)
+            with never_raising(type(obj)):
+                if is_method(obj):
+                    pending += [(obj.__func__, depth), (obj.__self__, depth)]
+                elif self._is_users_to_change(obj, is_start=depth == 0):
+                    root = self._survey.root(obj)
+                    self._survey.reach(root, Extent.NOTHING if is_plain(obj) else extent)
+                elif depth < _DEEPEST_LOOK:
+                    pending += [(held, depth + 1) for held in _inside(obj)]
+                    self._look_through_rules(obj)
+
+    def _look_through_rules(self, function: object) -> None:
+        for rule in _jax.derivative_rules(function):
+            self.look_through(rule, Extent.PASSED | Extent.ASSUMED)
 
     def look_through_proxy(self, proxy: object, extent: Extent) -> None:
         for target in gc.get_referents(proxy):

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from statevar._util.attributes import MISSING, attributes, class_attribute
+from statevar._util.attributes import MISSING, attributes, class_attribute, own_dict
 from statevar._util.settings_key import is_same_setting
 from statevar._util.user_code import is_numerical_library, is_users, users_bases
 from statevar.cells.watch_state import HasWatchState, Watched
@@ -179,7 +179,7 @@ def _attribute_of_instance(holder: Operand, name: str) -> Operand:
     if name in ("__class__", "__dict__"):
         return read(holder, obj, places.CLASS if name == "__class__" else places.ATTRIBUTES)
     inherited = class_attribute(cls, name)
-    own = object.__getattribute__(obj, "__dict__") if cls.__dictoffset__ else {}
+    own = own_dict(obj)
     is_stateful, is_descriptor = is_a(obj, HasWatchState), hasattr(type(inherited), "__get__")
     if type(inherited).__name__ in _FIELDS:
         return read(holder, obj, places.SLOT, name)
@@ -193,7 +193,9 @@ def _attribute_of_instance(holder: Operand, name: str) -> Operand:
     if isinstance(inherited, functools.cached_property):
         return read(_left_to_library(holder) if not is_users_class else holder, obj, step, name)
     if cls.__dictoffset__ and (is_users_class or not is_descriptor):
-        holder = Operand(obj, read(holder, obj, step, name).notes)  # it may come to have its own
+        absence = read(holder, obj, step, name)  # it may come to have its own
+        absence.settle(own.get(name, MISSING))
+        holder = Operand(obj, absence.notes)
 
     if inherited is MISSING:
         return _missing_attribute(holder, name)

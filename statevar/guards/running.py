@@ -34,7 +34,16 @@ _MOST_INSTRUCTIONS = 50_000
 #: Code that names one of these defines derivative rules, which JAX runs later or never.
 _DEFINING_RULES = frozenset({"custom_gradient", "defjvp", "defjvps", "defvjp"})
 
-log = logging.getLogger("statevar")
+_log = logging.getLogger("statevar")
+
+
+@contextlib.contextmanager
+def never_raising(what: object) -> Iterator[None]:
+    """An object may raise when it is only looked at. That is no error of the user's code."""
+    try:
+        yield
+    except Exception:
+        _log.debug("Could not look into %s.", what, exc_info=True)
 
 
 def assume(
@@ -108,13 +117,12 @@ class _Run:
             self.stop(frame)
 
     def _safely(self, frame: types.FrameType, action: Callable[..., None], *arguments: Any) -> None:
-        """An object may raise when it is only looked at. That is no error of the user's code."""
         try:
             action(*arguments)
         except Exception:
-            log.debug("Could not follow %s.", frame.f_code.co_qualname, exc_info=True)
+            _log.debug("Could not follow %s.", frame.f_code.co_qualname, exc_info=True)
             self.followers.pop(id(frame), None)
-            with contextlib.suppress(Exception):
+            with never_raising(frame):
                 self._give_up(frame)
 
     def _give_up(self, frame: types.FrameType) -> None:
@@ -201,7 +209,7 @@ if sys.version_info >= (3, 12):
         if (run := _run.get()) is not None:
             run.stop(sys._getframe(1))
 
-    _CALLBACKS = {
+    _CALLBACKS: dict[int, Callable[..., object]] = {
         _events.PY_START: _on_start,
         _events.PY_RESUME: _on_start,
         _events.PY_UNWIND: _on_unwind,

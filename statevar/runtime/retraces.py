@@ -1,4 +1,4 @@
-"""Saying why a function is traced again: in a log when asked, and in a warning if it goes on."""
+"""Saying why calls are slow: they are traced again and again, or have too much to compare."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from statevar.guards import Reason
 #: A few values of a setting are an ordinary sweep. This many look like a change at every step.
 _WARN_AT = 12
 _MOST_HISTORIES = 512
+#: A call that compares more objects than this takes many times as long as one of `jax.jit`.
+_MOST_COMPARED = 10_000
 
 _log = logging.getLogger("statevar")
 
@@ -32,6 +34,18 @@ class Retraces:
         self._histories: dict[Hashable, _History] = {}
         self._serves_many_functions = serves_many_functions
         self._has_warned = False
+        self._named_as_large: set[str] = set()
+
+    def note_cost(self, name: str, count: int, largest: str) -> None:
+        """`count` is how many objects a new trace has compared at each call."""
+        if count > _MOST_COMPARED and largest not in self._named_as_large:
+            self._named_as_large.add(largest)
+            warn(
+                f"Each call of {name} compares about {count:,} Python objects to see if they have "
+                f"changed, most of all in {largest}, and that is slow. Compute what the function "
+                "needs from them, such as a JAX array, once before the call. If they never change, "
+                "turn this off with sv.jit(..., watch=False) or sv.configure(watch=False)."
+            )
 
     def note_drop(self, key: Hashable, reason: Reason | None) -> None:
         """With no reason, an object that the key names by id has gone."""

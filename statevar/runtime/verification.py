@@ -87,7 +87,7 @@ def _described(value: Any) -> Hashable:
         return id(value)
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         with _jax.outside_traces():
-            array = np.asarray(plain_numbers(value))
+            array = np.asarray(plain_numbers(value) if isinstance(value, jax.Array) else value)
         return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
     return _ADDRESS.sub("", repr(value))
 

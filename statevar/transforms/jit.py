@@ -61,7 +61,7 @@ class Jitted(Transformed, Generic[P, R]):
         self._traces: dict[Hashable, tuple[CachedTrace, ...]] = {}
         self._serves_many_functions = serves_many_functions
         self._retraces = Retraces(serves_many_functions)
-        self._has_emptied_caches = False
+        self._emptying_helps, self._has_emptied_caches = True, False
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         # The warm path. It is spelled out here, since each call of a helper would add 3% to it.
@@ -169,6 +169,7 @@ class Jitted(Transformed, Generic[P, R]):
             if caching.get():
                 self._note_miss(key, args)
             trace = self._new_trace(key, self._split(args, kwargs).check(), held)
+            self._retraces.note_cost(self._name_for(args), *trace.guards.cost())
         elif settings.verify:
             trace.verify(self.recipe, self._split(args, kwargs))
         if trace.is_reusable and caching.get():
@@ -178,17 +179,26 @@ class Jitted(Transformed, Generic[P, R]):
     def _new_trace(self, key: Hashable, split: Split, held: list[object]) -> CachedTrace:
         evict = functools.partial(_evict, weakref.ref(self), key)
         trace = CachedTrace(self.recipe, split, held, evict)
-        stale = trace.stale_array()
-        if stale is None:
+        if (changed := trace.stale_array()) is None:
             return trace
-        changed = str(stale)
-        del trace, stale  # they hold the old contents too
-        jax.clear_caches()
+        # JAX's 32-bit copy of an array lasts for as long as any trace has it. Try ours first.
+        self._traces = {}
+        for inner in trace.guards.jitted_functions():
+            inner.clear_cache()
+        del trace
         gc.collect()
         trace = CachedTrace(self.recipe, split, held, evict)
-        if (array := trace.stale_array()) is not None:
+        if trace.stale_array() is None:
+            return trace
+        if self._emptying_helps:
+            del trace
+            jax.clear_caches()
+            gc.collect()
+            trace = CachedTrace(self.recipe, split, held, evict)
+            self._emptying_helps = trace.stale_array() is None
+        if not self._emptying_helps:
             warn(
-                f"JAX goes on using the old contents of {array}, a 64-bit NumPy array that was "
+                f"JAX goes on using the old contents of {changed}, a 64-bit NumPy array that was "
                 "changed in place. Give it a 32-bit dtype, or rebind it to a copy after a change."
             )
         elif not self._has_emptied_caches:
@@ -216,9 +226,12 @@ class Jitted(Transformed, Generic[P, R]):
             reason = reason or Reason("JAX's configuration changed, or its caches were cleared")
             if reason.wastes_memory:
                 _evict(weakref.ref(self), key, latest, reason)
+        self._retraces.note_miss(key, self._name_for(args), reason)
+
+    def _name_for(self, args: Args) -> str:
         # The cache of a loop or branch takes the user's functions as its first argument.
         fn = args[0][-1].value if self._serves_many_functions else self.recipe.fn
-        self._retraces.note_miss(key, getattr(fn, "__name__", type(fn).__name__), reason)
+        return getattr(fn, "__name__", type(fn).__name__)
 
     def _remember(self, key: Hashable, trace: CachedTrace) -> None:
         # A dict keeps the order of insertion, so its first key is the one used longest ago.

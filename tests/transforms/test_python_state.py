@@ -9,7 +9,6 @@ import functools
 import gc
 import logging
 import sys
-import textwrap
 import types
 import warnings
 import weakref
@@ -22,32 +21,19 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import statevar as sv
+from tests.transforms.scripts import counted, lines, script
 
-PRELUDE = """
-import argparse, collections, dataclasses, enum, functools, operator, threading, types, typing
-import jax, jax.numpy as jnp, numpy as np, optax, statevar as sv
+pytestmark = pytest.mark.usefixtures("watcher_never_fails")
 
-@dataclasses.dataclass
-class Config:
-    k: float = 1.0
-    epoch: int = 0
-
-class Net(sv.Module): pass
-class Plain: pass
-m, cfg, k = Net(), Config(), 1.0
-"""
-
-
-def script(*parts):
-    scope = {"__name__": "__main__"}
-    for part in (PRELUDE, *parts):
-        exec(textwrap.dedent(part), scope)
-    return scope
-
-
-def lines(text):
-    return text.replace(" | ", "\n")
-
+ABSL = (
+    "from absl import flags; F = flags.FLAGS | if 'sv_test' in F: del F.sv_test | "
+    "held = flags.DEFINE_float('sv_test', 1.0, ''); F.mark_as_parsed()"
+)
+OMEGACONF = (
+    "from omegaconf import OmegaConf as O | "
+    "c = O.create({'k': 1.0, 'l': [1.0], 'a': {'k': '${..k}'}})"
+)
+PYDANTIC = "import pydantic | class C(pydantic.BaseModel, extra='allow'): pass | c = C(a=C(k=1.0))"
 
 #: The setup, what the function reads, and a change to that.
 CHANGES = {
@@ -211,6 +197,84 @@ CHANGES = {
         "q.queue[0]()",
         "d[0] = 2.0",
     ),
+    "dict to a helper": ("d = {'k': 1.0}; g = lambda c: c['k']", "g(d)", "d['k'] = 2.0"),
+    "dict to a helper and a library": (
+        "d = {'k': 1.0, 'j': 1.0}; g = lambda c: c['j']; h = lambda fn: np.size(fn(d))",
+        "h(g) + h(list)",
+        "d['i'] = 2.0",
+    ),
+    "dict through a decorator": (
+        "d = {'k': 1.0}; g = lambda *a, **k: sum(jax.tree.leaves((a, k)))",
+        "g(d) + g(c=d)",
+        "d['k'] = 2.0",
+    ),
+    "dict shown to is_leaf": (
+        "d = {'k': 1.0}",
+        "sum(jax.tree.leaves(d, is_leaf=lambda x: x is None))",
+        "d['k'] = 2.0",
+    ),
+    "dict on a new pytree": (
+        "d = {'k': 1.0}; B = dataclasses.make_dataclass('B', ['c']) | "
+        "def g(): b = B(None); b.c = d; return dataclasses.asdict(b)",
+        "g()['c']['k']",
+        "d['k'] = 2.0",
+    ),
+    "dict to a generator": (
+        "d = {'k': 1.0} | def g(c): yield c",
+        "next(g(d))['k']",
+        "d['k'] = 2.0",
+    ),
+    "dict in an error": (
+        "d = {} | def g(): |  try: return d['k'] |  except KeyError: return 1.0",
+        "g()",
+        "d['k'] = 2.0",
+    ),
+    "number in an error": (
+        "def g(): |  try: print(1 / (k - 1)) |  except ZeroDivisionError: return 1.0 |  return 2.0",
+        "g()",
+        "k = 2.0",
+    ),
+    "locals": ("d = {'k': 1.0}; g = lambda c: locals()", "g(d)['c']['k']", "d['k'] = 2.0"),
+    "now None": ("", "1.0 + (k is None)", "k = None"),
+    "now false": ("", "1.0 if k else 2.0", "k = 0.0"),
+    "None by default": ("Plain.k = None; p = Plain(); p.k = 1", "1 + (p.k is None)", "del p.k"),
+    "config copied": (
+        "import copy | def g(): c = copy.copy(cfg); return c.k",
+        "g()",
+        "cfg.k = 2.0",
+    ),
+    "config in a text": ("", "float('{0.k}'.format(cfg))", "cfg.k = 2.0"),
+    "config by a kept getter": ("g = operator.attrgetter('k')", "g(cfg)", "cfg.k = 2.0"),
+    "global by a name": ("name = 'k'", "globals()[name]", "k = 2.0"),
+    "array.array": ("import array; a = array.array('d', [1])", "a[0]", "a[0] = 2"),
+    "weak reference": ("import weakref; r = weakref.ref(cfg)", "r().k", "cfg.k = 2.0"),
+    "weak proxy": ("import weakref; r = weakref.proxy(cfg)", "r.k", "cfg.k = 2.0"),
+    "ContextVar": (
+        "import contextvars; c = contextvars.ContextVar('c', default=1.0)",
+        "c.get()",
+        "c.set(2.0)",
+    ),
+    "cached getter": ("g = functools.cache(lambda: {'k': 1.0})", "g()['k']", "g()['k'] = 2.0"),
+    "cached getter, whole": ("g = functools.cache(lambda: [1.0])", "sum(g())", "g().append(1.0)"),
+    "cached_property": (
+        "class P: |  @functools.cached_property |  def d(self): return {'k': 1.0} | p = P()",
+        "p.d['k']",
+        "p.d['k'] = 2.0",
+    ),
+    "absl": (ABSL, "F.sv_test", "F.sv_test += 1"),
+    "absl by its module": (ABSL, "flags.FLAGS.sv_test", "F.sv_test += 1"),
+    "absl by its holder": (ABSL, "held.value", "F.sv_test += 1"),
+    "OmegaConf": (OMEGACONF, "c.a.k", "c.k = 2.0"),
+    "OmegaConf list": (OMEGACONF, "sum(c.l)", "c.l[0] = 2.0"),
+    "OmegaConf as keywords": (OMEGACONF, "(lambda k: k)(**c.a)", "c.k = 2.0"),
+    "OmegaConf to a library": (OMEGACONF, "O.to_object(c.a)['k']", "c.k = 2.0"),
+    "pydantic dumped": (PYDANTIC, "c.model_dump()['a']['k']", "c.a.k = 2.0"),
+    "pydantic extra": (PYDANTIC, "(lambda c: c.k)(c.a)", "c.a.k = 2.0"),
+    "ml_collections": (
+        "import ml_collections; c = ml_collections.ConfigDict({'a': {'k': 1.0}})",
+        "c.to_dict()['a']['k']",
+        "c.a.k = 2.0",
+    ),
     "closure hidden by a library": (
         "import itertools; d = [1.0]; hook = itertools.repeat((lambda c: lambda: c[0])(d))",
         "next(hook)()",
@@ -337,12 +401,6 @@ BYSTANDERS = {
 }
 
 
-def counted(setup, statement):
-    body = lines(statement)
-    scope = script("traces = []", lines(setup), f"def f(x):\n traces.append(1)\n {body}\n return x")
-    return scope, sv.jit(scope["f"])
-
-
 @pytest.mark.parametrize("case", BYSTANDERS)
 def test_what_was_not_read_causes_no_trace(case):
     setup, statement, change = BYSTANDERS[case]
@@ -371,6 +429,11 @@ def test_what_the_function_itself_changes_causes_no_trace(setup, statement):
     for size in (1, 2, 1, 2, 1, 2):
         jitted(jnp.ones(size))
     assert len(scope["traces"]) == 2
+
+
+def test_a_value_that_is_read_before_it_is_set_is_watched():
+    scope, jitted = counted("def reset(): cfg.k = 1.0; return 0", "x *= cfg.k + reset()")
+    assert [jitted(1.0) for scope["cfg"].k in (1.0, 2.0, 3.0)] == [1, 2, 3]
 
 
 def test_a_count_that_is_read_is_still_watched_between_calls():
