@@ -46,7 +46,7 @@ def at_least_zero(length: int) -> int:
     return jax.core.max_dim(length, 0)
 
 
-def placement(arrays: Sequence[Any]) -> object:
+def placement(arrays: Sequence[Any]) -> list[object]:
     """Equal for arguments that lie on devices alike, so that JAX has one executable for both."""
     # The public `committed` is written in Python, and takes five times as long.
     return [x.sharding if getattr(x, "_committed", False) else None for x in arrays]

@@ -37,6 +37,7 @@ class Fingerprint:
         # A deep model calls the same inner jaxprs many times. Each is described once, and numbered.
         self._number_by_id: dict[int, int] = {}
         self._number_by_description: dict[Hashable, int] = {}
+        self._contexts: dict[int, str] = {}
         self._number(jaxpr)
         can_share = self._is_comparable and not self.has_callbacks
         self.key: Hashable = tuple(self._number_by_description) if can_share else None
@@ -75,7 +76,9 @@ class Fingerprint:
         for name, value in equation.params.items():
             if not (has_rules and name in _DERIVATIVE_RULES):
                 parameters.append((name, self._value(value)))
-        return equation.primitive, tuple(parameters), repr(equation.ctx)
+        if id(equation.ctx) not in self._contexts:
+            self._contexts[id(equation.ctx)] = repr(equation.ctx)
+        return equation.primitive, tuple(parameters), self._contexts[id(equation.ctx)]
 
     def _value(self, value: object) -> Hashable:
         if is_jaxpr(value):

@@ -11,6 +11,7 @@ import jax
 import jax.core
 import numpy as np
 from jax.extend import core
+from jax.extend.core import primitives
 
 #: Up to JAX 0.10, one with values for its constants is a `ClosedJaxpr`, which has the same fields.
 Jaxpr: TypeAlias = core.Jaxpr
@@ -59,6 +60,17 @@ def with_results(jaxpr: Jaxpr, equations: list[Equation], results: list[Atom]) -
 def eval_jaxpr(jaxpr: Jaxpr, *inputs: object) -> list[jax.Array]:
     """Run an open jaxpr, under whatever trace is current."""
     return jax.core.eval_jaxpr(jaxpr, [], *inputs)
+
+
+def embed(jaxpr: Jaxpr, *inputs: jax.Array) -> list[jax.Array]:
+    """As `eval_jaxpr` under a `jit`, but without tracing each equation again."""
+    call = primitives.closed_call_p
+    has_same_types = all(
+        jax.typeof(x) == var.aval for x, var in zip(inputs, jaxpr.invars, strict=True)
+    )
+    if call.name != "eval_jaxpr" or not has_same_types:  # JAX 0.10 has no such primitive
+        return eval_jaxpr(jaxpr, *inputs)
+    return call.bind(*inputs, call_jaxpr=jaxpr)
 
 
 def shape_of(atom: Atom) -> tuple[int, ...]:

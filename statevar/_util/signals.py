@@ -1,19 +1,21 @@
 """Knowing a signal handler when it runs, and making handlers wait.
 
 Python runs a handler in the main thread between any two bytecodes, ours and JAX's included. It has
-no way to hold signals back: a mask covers one thread, and XLA has many. So while a step donates
-buffers, and during a save or restore, the handlers themselves are swapped. Nothing else does that.
+no way to hold signals back: a mask covers one thread, and XLA has many. So during a save or
+restore, and in a step that runs Python while its buffers are donated, the handlers are swapped.
 """
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import collections
 import ctypes
 import functools
+import gc
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import CodeType, FrameType
 from typing import Any, ClassVar, TypeAlias
 
@@ -111,6 +113,38 @@ class Uninterrupted(Postponed):
 
     __slots__ = ()
     allows_interrupts = False
+
+
+def calls_python(function: Callable[..., Any], *arguments: object) -> tuple[Any, bool]:
+    """The result of a call, and whether it may have run Python code, and so a handler."""
+    if sys.getprofile() is not None:
+        return function(*arguments), True
+    events: list[str] = []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        result = function(*arguments)
+    finally:
+        sys.setprofile(None)
+    return result, "call" in events
+
+
+#: Runs an iterator to its end in C. Python handles signals between bytecodes, so never in there.
+exhaust = collections.deque[Any](maxlen=0).extend
+
+if sys.version_info >= (3, 12):
+    #: The same, for an iterator that makes new objects.
+    exhaust_at_once = exhaust
+else:
+
+    def exhaust_at_once(iterator: Iterable[object], /) -> None:
+        """Here any allocation may start the garbage collector, whose callbacks are Python code."""
+        if not gc.isenabled():
+            return exhaust(iterator)
+        try:
+            gc.disable()
+            exhaust(iterator)
+        finally:
+            gc.enable()
 
 
 def handler_codes() -> frozenset[int]:

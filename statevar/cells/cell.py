@@ -5,7 +5,6 @@ Cached traces refer to cells and never to variables, so that they keep no model 
 
 from __future__ import annotations
 
-import collections
 import itertools
 import threading
 import weakref
@@ -16,6 +15,7 @@ import jax
 from jax.sharding import Sharding
 
 from statevar import _jax
+from statevar._util.signals import exhaust
 from statevar.cells import plain_jax
 from statevar.cells.watch_state import VariableState, epochs, next_serial
 
@@ -26,9 +26,6 @@ buffer_lock = threading.RLock()
 
 #: An array, a tracer, or a `Holder` that stands for one.
 Stored: TypeAlias = Any
-
-#: Runs an iterator to its end in C. Python handles signals between bytecodes, so never in there.
-exhaust = collections.deque[Any](maxlen=0).extend
 
 
 class Layout(NamedTuple):

@@ -239,13 +239,13 @@ class Values(_OfItems):
 
     constant: list[Any]
 
-    def __init__(self, container: object, items: list[Any]) -> None:
+    def __init__(self, container: Any, items: list[Any]) -> None:
         self.constant, self.cost = items, len(items)
-        if type(container) in (list, tuple):
-            self.shortcut = (
-                f"len({{value}}) == {len(items)} and all(map(is_, {{value}}, {{constant}}))"
-            )
-        if type(container) in (list, tuple, dict) and not items:
+        listed = _source_for_items(container)
+        if listed is not None and items:
+            is_as_long = f"len({{value}}) == {len(container)}"
+            self.shortcut = f"{is_as_long} and all(map(is_, {listed}, {{constant}}))"
+        elif listed is not None:
             self.shortcut = "not {value}"
 
     def holds(self, value: Any) -> bool:
@@ -298,10 +298,8 @@ class Items(_OfItems):
         self.constant = [*map(id, items)]
         members = sum(is_a(item, Stateful) for item in items)
         self.has_members, self.cost = members > 0, len(items) - members
-        if type(container) in (list, tuple):
-            self.shortcut = "[*map(id, {value})] == {constant}"
-        elif isinstance(container, dict) and _iterates_as_dict(type(container)):
-            self.shortcut = "[*map(id, {value}), *map(id, {value}.values())] == {constant}"
+        if (listed := _source_for_items(container)) is not None:
+            self.shortcut = f"[*map(id, {listed})] == {{constant}}"
 
     def holds(self, value: Any) -> bool:
         items = items_of(value)
@@ -322,13 +320,21 @@ def _changed_item(container: Any, each: list[Any]) -> str:
     return "has other items"
 
 
-def _iterates_as_dict(cls: type[dict[Any, Any]]) -> bool:
-    return cls.__iter__ is dict.__iter__ and cls.values is dict.values
+def _source_for_items(container: object) -> str | None:
+    """Source that gives the same as `items_of`, sooner."""
+    cls = type(container)
+    if cls in (list, tuple):
+        return "{value}"
+    if issubclass(cls, dict) and cls.__iter__ is dict.__iter__ and cls.values is dict.values:
+        return "[*{value}, *{value}.values()]"
+    return None
 
 
 def expectation_for(obj: object, refer: Refer) -> Expectation:
     """That a place still holds `obj`, leaving aside what is in `obj`."""
     if is_value(obj):
+        return Equal(obj)
+    if type(obj) is types.CodeType:  # it can hold no model, and this is quicker to check
         return Equal(obj)
     if has_identity(obj):
         return Same(obj, refer)

@@ -32,7 +32,10 @@ from statevar.guards.running import never_raising
 from statevar.guards.survey import Found, Survey
 from statevar.state.logs import MemberSearch
 from statevar.state.module import Module
-from statevar.state.variable import Variable
+from statevar.state.variable import Parameter, TrainVar, Variable
+
+#: A model has thousands of these, and there is seldom anything to look into.
+_OUR_VARIABLES = Parameter, TrainVar, Variable
 
 
 class Made(NamedTuple):
@@ -57,6 +60,7 @@ def make_guards(
         if len(maker.notebook.assumed) == assumed:
             break
     _warn_of_counters(maker.survey)
+    _poll_containers_once(maker.survey.guards, maker.searches)
     return Made(maker.survey.guards, maker.searches, maker.kept_code())
 
 
@@ -121,7 +125,7 @@ class _Maker:
         is_replaced = not is_same_or_equal(value, now) and not hasattr(type(value), "__get__")
         if is_followed and not is_replaced:
             return  # the notes say which parts of the value were read
-        step = places.ATTRIBUTES if what == "__dict__" else places.MODULE_ATTRIBUTE
+        step = places.ATTRIBUTES if what == "__dict__" else places.module_step(owner, what)
         is_unused = reading is Reading.REPLACED
         guard = survey.guard(found, step, what, Extent.NOTHING if is_unused else self._unseen())
         if is_replaced:  # by another thread, since the function read it
@@ -157,6 +161,8 @@ class _Maker:
         ):
             return
         facts = self.notebook.about(obj)
+        if type(obj) in _OUR_VARIABLES and not (facts.reads or vars(obj) or obj._form.transform):
+            return
         for note in list(facts.reads.values()):
             survey.guard_read(found, facts, note)
 
@@ -229,6 +235,19 @@ class _Maker:
 
 def _globals_of(function: Callable[[], Any]) -> dict[str, Any]:
     return getattr(function(), "__globals__", {})
+
+
+def _poll_containers_once(guards: list[Guard], searches: list[Members]) -> None:
+    """A step usually goes through `self.layers`, and searches it for variables too."""
+    by_module = {id(search.module()): search for search in searches}
+    for guard in guards:
+        place = guard.parent
+        if guard.step is places.ITSELF and guard.is_polled and isinstance(place, Guard):
+            search = by_module.get(id(place.parent.current()))
+            if search and place.step.namespace == "attribute" and not guard.is_own:
+                items = items_of(place.current())
+                if not any(map(is_plain, items)):
+                    search.leave_to_guard(str(place.key))
 
 
 def _warn_of_counters(survey: Survey) -> None:

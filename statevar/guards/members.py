@@ -43,11 +43,17 @@ class Members:
         self._search = MemberSearch()
         self._surveyed_at: int | None = None
         self.polled: list[_PolledContainer] = []
+        self._guarded: set[str] = set()
         found = self._survey(module)
         self._places = {keys: id(member) for keys, member in found.items()}
         for member in found.values():
             if is_stateful(member):
                 refer(member)
+
+    def leave_to_guard(self, name: str) -> None:
+        """Another guard compares all that the container in this attribute holds."""
+        self._guarded.add(name)
+        self.polled = [container for container in self.polled if container.name != name]
 
     def current(self) -> list[object]:
         return [member for member in self._survey(self.module()).values() if is_stateful(member)]
@@ -104,7 +110,7 @@ class Members:
                 entered.add(id(node))
             if _may_change(visit, has_members):
                 polled.append(_polled(keys, node, has_members))
-        self.polled = polled
+        self.polled = [container for container in polled if container.name not in self._guarded]
         return found
 
 

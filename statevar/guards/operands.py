@@ -185,9 +185,7 @@ def _attribute_of_instance(holder: Operand, name: str) -> Operand:
         return read(holder, obj, places.SLOT, name)
 
     is_users_class = bool(users_bases(cls))
-    step = places.OWN_ATTRIBUTE
-    if is_a(obj, Watched):
-        step = places.STORED_ATTRIBUTE if name in own else places.MODULE_ATTRIBUTE
+    step = places.module_step(obj, name) if is_a(obj, Watched) else places.OWN_ATTRIBUTE
     if name in own and not hasattr(type(inherited), "__set__"):
         return read(holder, obj, step, name)
     if isinstance(inherited, functools.cached_property):

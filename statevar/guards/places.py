@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
-from statevar._util.attributes import MISSING, attribute, class_attribute
+from statevar._util.attributes import MISSING, attribute, class_attribute, own_dict
 from statevar.guards.expectations import SCALARS, Expectation
 
 
@@ -105,6 +105,12 @@ def class_step(member: object) -> Step:
     is_harmless = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
     has_no_getter = not hasattr(type(member), "__get__")
     return COMPUTED_ATTRIBUTE if is_harmless or has_no_getter else CLASS_DESCRIPTOR
+
+
+def module_step(module: object, name: str) -> Step:
+    """The same for an attribute of a module or a variable."""
+    has_getter = hasattr(type(class_attribute(type(module), name)), "__get__")
+    return STORED_ATTRIBUTE if name in own_dict(module) and not has_getter else MODULE_ATTRIBUTE
 
 
 def asking(step: Step, question: str) -> Step:

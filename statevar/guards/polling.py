@@ -7,8 +7,8 @@ global `config` and its attribute `rate`, the function is:
         try:
             value1 = constant0['config']
             if not (value1 is constant2()) and not constant3.holds(value1): return False
-            value4 = constant5().__dict__['rate']
-            if not (value4 is constant6) and not constant7.holds(value4): return False
+            value4 = value1.__dict__['rate']
+            if not (value4 is constant5) and not constant6.holds(value4): return False
         except Exception:
             return False
         return True
@@ -23,7 +23,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from statevar._util.attributes import MISSING
-from statevar.guards.expectations import Expectation
+from statevar.guards.expectations import Expectation, Same
 from statevar.guards.members import Members
 from statevar.guards.places import HELPERS, ITSELF, Guard, Place, Root
 
@@ -63,6 +63,8 @@ class _Source:
         self.lines: list[str] = []
         self.names: dict[str, Any] = dict(HELPERS)
         self._values: dict[Place, str] = {}
+        #: By the id of a weak reference, a local that is known to hold its object.
+        self._checked: dict[int, str] = {}
         self._numbers = itertools.count()
 
     def constant(self, obj: object) -> str:
@@ -80,12 +82,16 @@ class _Source:
         else:
             failure = f"{value} is not {self._value_at(expected)}"
         self.lines.append(f"if {failure}: return False")
+        if isinstance(expected, Same):  # the guards that start at this object can use the local
+            self._checked[id(expected.constant)] = value
 
     def _value_at(self, place: Place) -> str:
         """The name of a local that holds the value. The line that fetches it is added if needed."""
         if place in self._values:
             return self._values[place]
         if isinstance(place, Root):
+            if id(place.held) in self._checked:
+                return self._checked[id(place.held)]
             held = self.constant(place.held)
             fetch = f"{held}()" if place.is_weak else held
         elif place.step is ITSELF:

@@ -62,6 +62,8 @@ from statevar.transforms.wrapper import api_boundary
 #: so their names and forms are fixed.
 DERIVED_ATTRIBUTES = frozenset({"_tx", "_params", "_places", "_tree"})
 
+_MOST_WAITING_BYTES = 16 << 20
+
 
 class Optimizer(Module):
     """Trains the `TrainVar`s of a target, each once, with an Optax transformation.
@@ -406,10 +408,14 @@ def _with_zeros(grads: dict[str, jax.Array], params: Arrays) -> dict[str, jax.Ar
 def _after_backward_pass(grads: dict[str, jax.Array]) -> dict[str, jax.Array]:
     """Keep XLA from updating a weight that the backward pass still needs, and so has to copy.
 
-    On an accelerator the barrier would stop updates from overlapping with that pass.
+    On an accelerator the barrier would stop updates from overlapping with that pass. It keeps all
+    gradients in memory at once, so it is only for those that take little.
     """
     is_on_cpu = _jax.is_staging() and jax.default_backend() == "cpu"
-    return jax.lax.optimization_barrier(grads) if is_on_cpu else grads
+    size = sum(grad.size * grad.dtype.itemsize for grad in grads.values())
+    return (
+        jax.lax.optimization_barrier(grads) if is_on_cpu and size <= _MOST_WAITING_BYTES else grads
+    )
 
 
 def _taken_by(update: Function, extra: dict[str, Any]) -> dict[str, Any]:

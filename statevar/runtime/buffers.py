@@ -13,23 +13,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from statevar import _jax
 from statevar.cells.cell import Cell, Holder
 from statevar.cells.convert import Placeholder
+from statevar.cells.watch_state import next_serial
 from statevar.runtime.pack_math import unstack
+
+#: Its one item changes whenever an array is lent. It is a list so that C code can compare it.
+last_loan = [0]
 
 
 class Owned(Holder):
-    """An array that a step may donate, unless a reader has it too."""
+    """An array that a step may donate, unless it is lent: a reader may have it too."""
 
-    __slots__ = ("__weakref__", "array")
+    __slots__ = ("array", "is_lent")
 
     def __init__(self, array: jax.Array) -> None:
         self.array = array
+        self.lend()  # whoever assigned it may still have it
+
+    def lend(self) -> None:
+        """The next step must work on a copy."""
+        self.is_lent = True
+        last_loan[0] = next_serial()
 
     def share(self, cell: Cell) -> jax.Array:
-        lent.add(self)  # the reader may keep it, so the next step must work on a copy
+        self.lend()
         return self.array
 
     def look(self, cell: Cell) -> jax.Array:
@@ -38,28 +49,27 @@ class Owned(Holder):
     def adopt(self, value: Any) -> bool:
         is_alike = type(value) is type(self.array) and value.aval == self.array.aval
         if is_alike:
-            lent.add(self)  # whoever assigned it may still have it
+            self.lend()
             self.array = value
         return is_alike
 
     def release(self) -> None:
-        lent.discard(self)
+        self.is_lent = False
         self.array = None  # type: ignore[assignment]  # programs hold on to this until their next run
 
 
-#: The holders whose arrays have been read since they were last updated.
-lent: weakref.WeakSet[Owned] = weakref.WeakSet()
+_is_lent = operator.attrgetter("is_lent")
 
 
 def take_back(holders: Iterable[Owned]) -> None:
     """Give each an array that nobody else has, with room for only one more copy at a time."""
     under_way = None
-    for holder in holders:
+    for holder in filter(_is_lent, holders):
         if under_way is not None:
             under_way.block_until_ready()
-        holder.array = _private_copy(holder.array)
-        lent.discard(holder)
-        under_way = holder.array if holder.array.nbytes > _SMALL_BYTES else None
+        copy, is_large = _private_copy(holder.array)
+        holder.array, holder.is_lent = copy, False
+        under_way = copy if is_large else None
 
 
 class KeyData(Holder):
@@ -75,8 +85,17 @@ class KeyData(Holder):
             return jax.random.wrap_key_data(self.array, dtype=self.dtype)
 
 
-_stack = jax.jit(lambda *rows: jnp.stack(rows))
+_compiled_stack = jax.jit(lambda *rows: jnp.stack(rows))
 _unstack = jax.jit(unstack)
+
+
+def _stack(*rows: Any) -> jax.Array:
+    """Most packs are made once, and NumPy does that in a thousandth of the time of compiling."""
+    is_on_any_device = not any(_jax.placement(rows))
+    if is_on_any_device and not _is_worth_compiling("stack", rows[0]):
+        with _jax.outside_traces(), jax.transfer_guard("allow"):
+            return jax.device_put(np.stack(rows))
+    return _compiled_stack(*rows)
 
 
 class Pack:
@@ -172,18 +191,25 @@ def plain_array(cell: Cell) -> jax.Array:
 _SMALL_BYTES = 1 << 16
 
 
-#: A compiled copy is six times as quick as `device_put`, and repays compiling after this many.
-_COPIES_WORTH_COMPILING = 300
-_copies: collections.Counter[object] = collections.Counter()
+#: A compiled copy or stack is several times as quick, and repays compiling after this many.
+_USES_WORTH_COMPILING = 300
+_uses: collections.Counter[object] = collections.Counter()
 _compiled_copy = jax.jit(jnp.copy)
 
 
-def _private_copy(array: jax.Array) -> jax.Array:
-    """A weight that is logged at every step is copied as often, so that has to be quick."""
+def _is_worth_compiling(operation: str, array: jax.Array) -> bool:
+    """Counts one more use of the operation on arrays of this type."""
+    key = operation, array.aval.shape, array.aval.dtype
+    _uses[key] += 1
+    return _uses[key] > _USES_WORTH_COMPILING
+
+
+def _private_copy(array: jax.Array) -> tuple[jax.Array, bool]:
+    """A copy, and whether it is large. A weight that is logged at every step is copied as often."""
+    aval = array.aval
+    is_large = aval.size * aval.dtype.itemsize > _SMALL_BYTES
+    if not is_large and _jax.placement([array]) == [None] and _is_worth_compiling("copy", array):
+        return _compiled_copy(array), False
     if not array.is_fully_addressable:
-        return jnp.copy(array)
-    if array.nbytes <= _SMALL_BYTES and not array.committed:
-        _copies[array.aval] += 1
-        if _copies[array.aval] > _COPIES_WORTH_COMPILING:
-            return _compiled_copy(array)
-    return jax.device_put(array, may_alias=False)
+        return jnp.copy(array), is_large
+    return jax.device_put(array, may_alias=False), is_large

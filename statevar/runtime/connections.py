@@ -23,7 +23,6 @@ from statevar.runtime.buffers import (
     Pack,
     PackRow,
     Restacked,
-    lent,
     plain_array,
 )
 from statevar.runtime.ports import Access, Carrier, Port, choose_ports
@@ -70,9 +69,7 @@ class Connection(NamedTuple):
                 cell.replace(KeyData(plain_numbers(plain_array(cell)), port.dtype))
         elif port.is_donated:
             if not isinstance(value, Owned):
-                holder = Owned(plain_array(cell))
-                lent.add(holder)  # whoever assigned the array may still have it
-                cell.replace(holder)
+                cell.replace(Owned(plain_array(cell)))
         elif port.outputs or not isinstance(value, Owned | PackRow):
             # A function that only reads leaves those two holders in place, for the step.
             cell.replace(plain_array(cell))

@@ -1,6 +1,6 @@
 """Doing elementwise work on a whole pack at once, where each of its rows has the same formula.
 
-An optimizer's update is the usual case. PackRow by row, it costs XLA a slice and a kernel for each
+An optimizer's update is the usual case. Row by row, it costs XLA a slice and a kernel for each
 variable, both to compile and to run.
 
 A *column* is one of the jaxpr's values for each row of a pack, such as the new first moments of 16
@@ -172,7 +172,7 @@ def evaluate(
     `input_packs` has some of the `inputs` once more, stacked in the same way.
     """
     if not output_packs:
-        return dict(enumerate(jaxprs.eval_jaxpr(jaxpr, *inputs)))
+        return dict(enumerate(jaxprs.embed(jaxpr, *inputs)))
     jaxpr, packed = _opened(jaxpr), set(itertools.chain(*output_packs))
     single = {i: atom for i, atom in enumerate(jaxpr.outvars) if i not in packed}
     arrays: dict[ColumnKey, jax.Array] = {}
@@ -190,7 +190,7 @@ def evaluate(
         # A value that was computed both ways could be rounded in two ways.
         fusable = {result: equation for result, equation in fusable.items() if result not in live}
 
-    values = iter(jaxprs.eval_jaxpr(jaxprs.with_results(jaxpr, equations, by_row), *inputs))
+    values = iter(jaxprs.embed(jaxprs.with_results(jaxpr, equations, by_row), *inputs))
     results: Results = dict(zip(single, values, strict=False))
     uniform: dict[ColumnKey, jax.Array] = {}  # the columns whose rows are all one value
     for key, column in plan.stacked.items():

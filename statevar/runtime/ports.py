@@ -21,11 +21,12 @@ from statevar.runtime import pack_math
 
 # Measured on CPU; docs/performance.md gives the reasons.
 DONATE_FROM_BYTES = 1 << 17
-DONATE_FROM_COUNT = 12
+DONATE_FROM_COUNT = 4
 SLIGHT_STATE_BYTES = 1 << 25
 MOST_WORK_PER_BYTE = 20
 PACK_UP_TO_BYTES = 1 << 12
 PACK_FROM_COUNT = 48
+PACK_FROM_SHARE = 3 / 4
 PACK_LENGTH = 16
 FEWEST_OF_ONE_FORMULA = 8
 
@@ -100,7 +101,7 @@ def _can_donate(carrier: Carrier, use: Access) -> bool:
 
 
 def _donation_pays(jaxpr: _jax.Jaxpr, sizes: list[int]) -> bool:
-    """It saves an allocation for each array, and costs the guard against signals once."""
+    """It saves an allocation for each array, and costs a copy of each that the user reads."""
     if len(sizes) < DONATE_FROM_COUNT and max(sizes, default=0) < DONATE_FROM_BYTES:
         return False
     # XLA's CPU backend uses fresh results as scratch space too. Without them a step with much work
@@ -124,7 +125,8 @@ def _port(carrier: Carrier, members: list[Access], donates: bool) -> Port:
 
 def _packs(jaxpr: _jax.Jaxpr, uses: Sequence[Access], by_type: list[Group]) -> Iterator[Group]:
     """Cut groups of one type into packs, or into single variables if there are too few."""
-    if sum(len(group) for group in by_type if len(group) > 1) >= PACK_FROM_COUNT:
+    count = sum(len(group) for group in by_type if len(group) > 1)
+    if count >= max(PACK_FROM_COUNT, PACK_FROM_SHARE * sum(use.is_updated for use in uses)):
         groups, length = list(_by_formula(jaxpr, uses, by_type)), PACK_LENGTH
     else:
         groups, length = by_type, 1

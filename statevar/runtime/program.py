@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, compress, starmap
+from operator import eq
 from types import SimpleNamespace
 
 import jax
@@ -10,12 +12,12 @@ import numpy as np
 
 from statevar import _jax
 from statevar._util.dtypes import key_data_shape, plain_numbers
-from statevar._util.signals import Uninterrupted
-from statevar.cells.cell import Cell, Holder, buffer_lock, exhaust
+from statevar._util.signals import Uninterrupted, calls_python, exhaust, exhaust_at_once
+from statevar.cells.cell import Cell, Holder, buffer_lock
 from statevar.cells.convert import Placeholder
 from statevar.cells.watch_state import epochs
 from statevar.engine.capture import Staged, commit
-from statevar.runtime.buffers import KeyData, Owned, lent, plain_array, take_back
+from statevar.runtime.buffers import KeyData, Owned, Pack, last_loan, plain_array, take_back
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.connections import Address, connect
 from statevar.runtime.executable import (
@@ -25,6 +27,9 @@ from statevar.runtime.executable import (
 )
 from statevar.runtime.jit_options import JitOptions
 from statevar.runtime.ports import Carrier
+
+#: The holders whose arrays are fetched and stored with no Python code.
+_NO_PROPERTY = frozenset({Cell, KeyData, Owned, Pack, SimpleNamespace})
 
 
 class Program:
@@ -58,12 +63,18 @@ class Program:
         #: The placements of arguments for which a run is known to compile nothing, and to leave
         #: every variable's type and sharding as they were.
         self._settled: list[object] = []
+        #: Those for which it has been seen whether JAX runs the executable without any Python.
+        self._probed: list[object] = []
+        self._stays_in_c = True
         self._is_compiled = False
         #: The epoch of the holders for which the addresses below were worked out.
         self._prepared_at: int | None = None
         #: The holders and the names of the addresses, apart, as `map(getattr, ...)` takes them.
         self._sources = self._sinks = _columns([])
-        self._owned: frozenset[Owned] = frozenset()
+        self._are_plain_fields = False
+        self._owned: list[Owned] = []
+        #: What `last_loan` held when none of those was lent.
+        self._loan_seen = [-1]
 
     def run(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
         """Update the variables, and give the function's output arrays.
@@ -76,24 +87,58 @@ class Program:
         placement = _jax.placement(arguments) if arguments else None
         if placement not in self._settled:
             return self._run_and_settle(arguments, placement)
-        if not self._donated and not self._resizes:
+        if not self._resizes:
             with buffer_lock:
-                if self._prepared_at == epochs.holders:
+                is_prepared = self._prepared_at == epochs.holders
+                if is_prepared and not self._donated:
                     # `_dispatch`, spelled out. The old values stay valid until all are replaced
                     # at once, so a signal handler may come at any time.
                     results = iter(self.executable(*map(getattr, *self._sources), *arguments))
                     exhaust(map(setattr, *self._sinks, results))
                     return [*results]
-        # JAX may run Python, and so a signal handler, between donating the inputs and returning.
+                is_all_in_c = self._stays_in_c and self._are_plain_fields
+                if is_prepared and is_all_in_c and placement in self._probed:
+                    outputs = self._donate_at_once(arguments)
+                    if outputs is not None:
+                        return outputs
+        return self._run_uninterrupted(arguments, placement)
+
+    def _donate_at_once(self, arguments: Sequence[object]) -> list[jax.Array] | None:
+        """Fetch, run and store in one call of C code, where no signal handler can come between.
+
+        A handler would find arrays that are donated and not yet replaced. To make handlers wait
+        instead takes as long as a small step does. Returns None if nothing was done.
+        """
+        if jax.debug_nans.value or jax.debug_infs.value:
+            return None
+        if self._loan_seen != last_loan:
+            self._take_back()
+        inputs = chain(map(getattr, *self._sources), arguments)
+        unless_lent_since = compress([inputs], map(eq, self._loan_seen, last_loan))
+        results = chain.from_iterable(starmap(self.executable, unless_lent_since))
+        try:
+            exhaust_at_once(map(setattr, *self._sinks, results))
+        except BaseException:
+            self._mark_lost()
+            raise
+        has_run = next(inputs, None) is None
+        return [*results] if has_run else None
+
+    def _run_uninterrupted(self, arguments: Sequence[object], placement: object) -> list[jax.Array]:
         with Uninterrupted(), buffer_lock:
-            outputs = self._dispatch_or_recover(arguments)
+            outputs = self._dispatch_or_recover(arguments, placement)
             if self._resizes:
                 self._adopt_types()
             return outputs
 
+    def _take_back(self) -> None:
+        seen = last_loan.copy()
+        take_back(self._owned)
+        self._loan_seen = seen
+
     def run_first(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
         """Run, letting JAX trace. The caller has checked that JAX's configuration is ours."""
-        self._settled = []
+        self._settled, self._probed = [], []
         with retrace_allowed():
             return self.run(arguments)
 
@@ -106,7 +151,7 @@ class Program:
             # This fills JAX's caches without the lock, so the steps of other threads need not wait.
             self.executable.lower(*before, *arguments).compile()
         with Uninterrupted(), buffer_lock:
-            outputs = self._dispatch_or_recover(arguments)
+            outputs = self._dispatch_or_recover(arguments, placement)
             has_moved = self._source_types() != before
             if self._adopt_types() and not has_moved:
                 self._settled.append(placement)
@@ -120,29 +165,47 @@ class Program:
     def run_with(self, compiled: jax.stages.Compiled) -> None:
         """Run what was compiled from `trace` in place of the jitted function."""
         self.executable = compiled  # type: ignore[assignment]
-        self._settled, self._is_compiled = [], True
+        self._settled, self._probed, self._is_compiled = [], [], True
 
     def trace(self, arguments: Sequence[object]) -> jax.stages.Traced:
         with retrace_allowed():
             return self.executable.trace(*self._constants, *self._input_types(), *arguments)
 
-    def _dispatch_or_recover(self, arguments: Sequence[object]) -> list[jax.Array]:
+    def _dispatch_or_recover(
+        self, arguments: Sequence[object], placement: object
+    ) -> list[jax.Array]:
         try:
             if self._donated and (jax.debug_nans.value or jax.debug_infs.value):
                 return self._run_on_copies(arguments)
+            if self._donated and placement in self._settled and placement not in self._probed:
+                return self._dispatch_and_probe(arguments, placement)
             return self._dispatch(arguments)
         except Exception:
             self._mark_lost()
             raise
 
     def _dispatch(self, arguments: Sequence[object]) -> list[jax.Array]:
+        return self._store(self.executable(*self._fetch(), *arguments))
+
+    def _dispatch_and_probe(
+        self, arguments: Sequence[object], placement: object
+    ) -> list[jax.Array]:
+        results, has_called_python = calls_python(self.executable, *self._fetch(), *arguments)
+        self._stays_in_c &= not has_called_python
+        self._probed.append(placement)
+        return self._store(results)
+
+    def _fetch(self) -> Iterator[jax.Array]:
         if self._prepared_at != epochs.holders:
             self._prepare()
-        if lent:
-            take_back([holder for holder in lent if holder in self._owned])
-        results = iter(self.executable(*map(getattr, *self._sources), *arguments))
-        exhaust(map(setattr, *self._sinks, results))
-        return [*results]
+        if self._loan_seen != last_loan:
+            self._take_back()
+        return map(getattr, *self._sources)
+
+    def _store(self, results: Sequence[jax.Array]) -> list[jax.Array]:
+        remaining = iter(results)
+        exhaust(map(setattr, *self._sinks, remaining))
+        return [*remaining]
 
     def _prepare(self) -> None:
         """Put each value in the carrier that its port needs."""
@@ -157,7 +220,9 @@ class Program:
                 sinks.append(address)
         self._sources, self._sinks = _columns(sources), _columns(sinks)
         cells = [holder for holder, _ in sinks if isinstance(holder, Cell)]
-        self._owned = frozenset(holder for holder, _ in sinks if isinstance(holder, Owned))
+        self._owned = [holder for holder, _ in sinks if isinstance(holder, Owned)]
+        self._loan_seen = [-1]
+        self._are_plain_fields = all(type(holder) in _NO_PROPERTY for holder, _ in sources + sinks)
         # A written cell that had no value is about to lose its holder without a new epoch.
         is_lasting = not any(isinstance(cell.value, Holder) for cell in cells)
         self._prepared_at = epochs.holders if is_lasting else None

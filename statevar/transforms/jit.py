@@ -82,6 +82,7 @@ class Jitted(Transformed, Generic[P, R]):
                             return None if trace.returns_none else trace.build(outputs)  # type: ignore[return-value]
                         except StaleConfig:
                             pass
+                    del traces, trace, guards, program  # an outdated trace must be free to go
             return self._call_cold(args, kwargs)
         except Exception as error:
             if _jax.is_nan_error(error):

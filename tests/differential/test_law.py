@@ -34,7 +34,7 @@ ERRORS = {"fail": subject.Planned, "lane": sv.TraceError, "size": sv.ShapeError}
 def tuned(on):
     """These programs are tiny, so the thresholds are lowered until they pack and donate."""
     sizes = {"PACK_FROM_COUNT": 2, "PACK_UP_TO_BYTES": 16, "DONATE_FROM_BYTES": 4}
-    sizes["FEWEST_OF_ONE_FORMULA"] = 2
+    sizes |= {"FEWEST_OF_ONE_FORMULA": 2, "PACK_FROM_SHARE": 0}
     with sv.configure(donation=on, packing=on), mock.patch.multiple(ports, **sizes):
         yield
 
