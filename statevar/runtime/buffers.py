@@ -85,17 +85,18 @@ class KeyData(Holder):
             return jax.random.wrap_key_data(self.array, dtype=self.dtype)
 
 
-_compiled_stack = jax.jit(lambda *rows: jnp.stack(rows))
+_stack = jax.jit(lambda *rows: jnp.stack(rows))
 _unstack = jax.jit(unstack)
 
 
-def _stack(*rows: Any) -> jax.Array:
-    """Most packs are made once, and NumPy does that in a thousandth of the time of compiling."""
-    is_on_any_device = not any(_jax.placement(rows))
-    if is_on_any_device and not _is_worth_compiling("stack", rows[0]):
-        with _jax.outside_traces(), jax.transfer_guard("allow"):
-            return jax.device_put(np.stack(rows))
-    return _compiled_stack(*rows)
+def _stacked(cells: Sequence[Cell]) -> jax.Array:
+    rows = [plain_array(cell) for cell in cells]
+    was_packed = any(isinstance(cell.value, PackRow) for cell in cells)
+    if was_packed or any(_jax.placement(rows)):
+        return _stack(*rows)
+    # Most packs are made only once, which NumPy does in far less time than compiling takes.
+    with _jax.outside_traces(), jax.transfer_guard("allow"):
+        return jax.device_put(np.stack(rows))
 
 
 class Pack:
@@ -111,7 +112,7 @@ class Pack:
     __slots__ = ("_cut", "array", "intact", "members")
 
     def __init__(self, cells: Sequence[Cell]) -> None:
-        self.array = _stack(*map(plain_array, cells))
+        self.array = _stacked(cells)
         #: The array that was last cut into rows, and those rows.
         self._cut: tuple[jax.Array | None, Sequence[jax.Array]] = None, ()
         self.members = tuple(map(weakref.ref, cells))
@@ -191,25 +192,20 @@ def plain_array(cell: Cell) -> jax.Array:
 _SMALL_BYTES = 1 << 16
 
 
-#: A compiled copy or stack is several times as quick, and repays compiling after this many.
-_USES_WORTH_COMPILING = 300
-_uses: collections.Counter[object] = collections.Counter()
+#: A compiled copy is six times as quick as `device_put`, and repays compiling after this many.
+_COPIES_WORTH_COMPILING = 300
+_copies: collections.Counter[object] = collections.Counter()
 _compiled_copy = jax.jit(jnp.copy)
-
-
-def _is_worth_compiling(operation: str, array: jax.Array) -> bool:
-    """Counts one more use of the operation on arrays of this type."""
-    key = operation, array.aval.shape, array.aval.dtype
-    _uses[key] += 1
-    return _uses[key] > _USES_WORTH_COMPILING
 
 
 def _private_copy(array: jax.Array) -> tuple[jax.Array, bool]:
     """A copy, and whether it is large. A weight that is logged at every step is copied as often."""
     aval = array.aval
     is_large = aval.size * aval.dtype.itemsize > _SMALL_BYTES
-    if not is_large and _jax.placement([array]) == [None] and _is_worth_compiling("copy", array):
-        return _compiled_copy(array), False
+    if not is_large and _jax.placement([array]) == [None]:
+        _copies[aval.shape, aval.dtype] += 1
+        if _copies[aval.shape, aval.dtype] > _COPIES_WORTH_COMPILING:
+            return _compiled_copy(array), False
     if not array.is_fully_addressable:
         return jnp.copy(array), is_large
     return jax.device_put(array, may_alias=False), is_large
