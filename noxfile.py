@@ -21,21 +21,21 @@ def _pytest(session: nox.Session, *arguments: str, env: dict[str, str] | None = 
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """The test suite, with the newest JAX that this Python supports."""
+    """The test suite, with the newest JAX that this Python supports. The table is in 32 bits."""
     session.install("-e", ".[test]")
-    _pytest(session)
+    _pytest(session, env={"STATEVAR_BITS": "32"})
 
 
 @nox.session(python="3.11", venv_backend="uv")
 def lowest(session: nox.Session) -> None:
-    """The test suite, with the oldest Python and runtime dependencies that are allowed."""
+    """The tests, with the oldest Python and dependencies allowed. The table is in 64 bits."""
     # Resolved without the extras, so that the test tools are the newest that fit these versions.
     pins = str(Path(session.create_tmp(), "lowest.txt"))
     Path(pins).unlink(missing_ok=True)  # uv would keep the versions of an earlier run
     resolve = ["uv", "pip", "compile", "--quiet", "--resolution", "lowest-direct"]
     session.run_install(*resolve, "pyproject.toml", "--output-file", pins)
     session.install("-e", ".[test]", "--constraint", pins)
-    _pytest(session)
+    _pytest(session, env={"STATEVAR_BITS": "64"})
 
 
 @nox.session(venv_backend="uv")
@@ -46,11 +46,24 @@ def prerelease(session: nox.Session) -> None:
 
 
 @nox.session
-def faults(session: nox.Session) -> None:
-    """Plant faults in the engine, and check that the generated programs catch each."""
+def slow(session: nox.Session) -> None:
+    """The examples that train for long, and faults planted for the generated programs to catch."""
     session.install("-e", ".[test]")
-    tests = "tests/differential/test_law.py::test_the_search_catches_a_planted_fault"
-    _pytest(session, tests, env={"STATEVAR_FAULTS": "1"})
+    _pytest(session, "-m", "slow")
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Only the planted faults."""
+    session.install("-e", ".[test]")
+    _pytest(session, "-m", "slow", "tests/differential")
+
+
+@nox.session
+def verified(session: nox.Session) -> None:
+    """The examples under STATEVAR_VERIFY=1, which traces at every call."""
+    session.install("-e", ".[test]")
+    _pytest(session, "tests/examples", env={"STATEVAR_VERIFY": "1"})
 
 
 @nox.session
@@ -125,9 +138,9 @@ def package(session: nox.Session) -> None:
 
 @nox.session
 def law(session: nox.Session) -> None:
-    """10,000 generated programs against plain Python, and faults planted in the engine."""
+    """10,000 generated programs against plain Python."""
     session.install("-e", ".[test]")
-    env = {"STATEVAR_PROGRAMS": "10000", "STATEVAR_FAULTS": "1"}
+    env = {"STATEVAR_PROGRAMS": "10000"}
     session.run("pytest", "-s", "tests/differential", env=env)
 
 

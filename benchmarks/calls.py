@@ -1,9 +1,11 @@
 """The cost of a compiled call: warm, mixed with reads and writes, and the first time."""
 
+import functools
 import statistics
 import time
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import workloads
 from contenders import BASELINES, PEERS, Statevar
@@ -95,12 +97,14 @@ def first():
         jax.clear_caches()
         return timed_first_call(cls(work))
 
-    for name in LIGHT:
-        work, classes = WORK[name][0](), {"statevar": Statevar} | BASELINES
+    works = {name: WORK[name][0] for name in LIGHT}
+    for depth in 20, 200:
+        works[f"MLP {depth} x 64"] = functools.partial(workloads.mlp, depth, 64, 16)
+    for name, make in works.items():
+        work, classes = make(), {"statevar": Statevar} | BASELINES
         rounds = [{who: first_call(cls, work) for who, cls in classes.items()} for _ in range(3)]
-        is_packed = name in ("MLP 30 x 16", "1,000 variables")
         figures = {who: statistics.median(times[who] for times in rounds) for who in classes}
-        yield f"first call: {name}", figures, 2.5 if is_packed else 1.3
+        yield f"first call: {name}", figures, 1.2
 
 
 def fresh_model_compilations():
@@ -122,7 +126,7 @@ def fresh_model_compilations():
 
 
 def watching():
-    """What a warm call pays for 20 watched globals, and for a long log on the model."""
+    """What a warm call pays for the Python state that it reads."""
 
     def step_with(names, log):
         scope = {"__name__": "__main__", "model": sv.Module()} | {
@@ -139,3 +143,34 @@ def watching():
         "a log of 20,000": step_with(False, [0.5] * 20_000),
     }.items():
         yield f"watching: {name}", per_call({"statevar": step, "without": bare}), None
+    x = jnp.ones(8)
+    for name, fn in _programs_with_python_state().items():
+        steps = {"statevar": sv.jit(fn), "watch=False": sv.jit(fn, watch=False)}
+        figures = per_call({who: functools.partial(step, x) for who, step in steps.items()})
+        yield f"watching: {name}", figures, 1.5
+
+
+def _programs_with_python_state():
+    from flax import nnx
+
+    config, history, rng = {"scale": 2.0, "size": 8, "step": 0}, [], np.random.default_rng(0)
+    vocabulary, pad = {f"t{i}": i for i in range(50_000)}, "t1"
+    data = [{"x": np.ones(4)} for _ in range(5000)]
+    teacher = nnx.Sequential(*[nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(4)])
+
+    def scaled(x, config):
+        return x * config["scale"]
+
+    def logged(x):
+        if history is not None:
+            jax.debug.callback(history.append, x.sum())
+        return x
+
+    return {
+        "a dict passed to a helper": lambda x: scaled(x, config),
+        "a list for a callback": logged,
+        "one of 50,000 entries": lambda x: x * vocabulary[pad],
+        "the length of a data set": lambda x: x / len(data),
+        "an NNX teacher": lambda x: teacher(x).mean(),
+        "random features": lambda x: scaled(x, config) * rng.normal(size=config["size"]),
+    }

@@ -11,14 +11,14 @@ permissions:
 jobs:
   nox:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 20
     strategy:
       fail-fast: false
       matrix:
         include:
           - { python: "3.11", sessions: lowest }
           - { python: "3.x", sessions: tests }
-          - { python: "3.x", sessions: faults buckets }
+          - { python: "3.x", sessions: buckets }
           - { python: "3.x", sessions: lint layers types docs package }
     steps:
       - uses: actions/checkout@v4

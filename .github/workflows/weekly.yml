@@ -1,4 +1,4 @@
-# Finds out when a new release of a dependency breaks statevar, and before it is released if possible.
+# The checks that take long, and those that find out when a dependency's release breaks statevar.
 name: Weekly
 
 on:
@@ -12,11 +12,11 @@ permissions:
 jobs:
   nox:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
-        session: [tests, prerelease]
+        session: [tests, prerelease, slow, verified, buckets, kills, law]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -24,5 +24,8 @@ jobs:
           python-version: "3.x"
           check-latest: true
       - run: sudo apt-get update && sudo apt-get install -y graphviz
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0 # for `unshare`
       - run: python -m pip install "nox[uv]"
       - run: nox -s ${{ matrix.session }}
+        env:
+          STATEVAR_FAULT_STRIDE: "1"

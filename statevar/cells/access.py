@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 
 from statevar import _jax
 from statevar._util.user_code import warn
-from statevar.cells.cell import Binding, Cell, Holder, Stored, store_together
+from statevar.cells.cell import Binding, Cell, Holder, Stored, buffer_lock, store_together
 from statevar.cells.convert import Placeholder, checked, placed, to_array
 from statevar.cells.frames import Frame, binding_of, current_frame, innermost, peek
 from statevar.errors import StaleReadWarning, TraceError
@@ -33,6 +33,12 @@ def read(cell: Cell) -> jax.Array:
     """The current array."""
     value = read_held(cell)
     return value.array(cell) if isinstance(value, Placeholder) else value
+
+
+def read_together(cells: Sequence[Cell], reader: Callable[[Cell], Stored] = read) -> list[Stored]:
+    """The arrays of one variable, with no step of another thread between them."""
+    with buffer_lock:
+        return [reader(cell) for cell in cells]
 
 
 def look(cell: Cell) -> jax.Array:

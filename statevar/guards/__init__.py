@@ -3,7 +3,8 @@
 While a function is traced:
 
 - `running` has Python report each instruction of the user's code, and a `follower` keeps up with
-  the values that those handle. `instructions`, `operands` and `calls` say what each one reads.
+  the values that those handle. It has a `stack` of its own, and `instructions`, `operands` and
+  `calls` say what each instruction reads.
 - What was read goes into a `notebook`, under the id of the object that it was read from.
 
 When the trace has ended:

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import contextvars
+import dataclasses
 import functools
+import io
 import logging
+import operator
 import types
 import warnings
 import weakref
@@ -15,11 +19,13 @@ from typing import Any
 from statevar._util.attributes import MISSING, class_attribute
 from statevar._util.user_code import is_numerical_library
 from statevar.guards import operands, places
-from statevar.guards.expectations import is_a, is_value
+from statevar.guards.expectations import SCALARS, is_a, is_value
 from statevar.guards.notebook import UNKNOWN, Action, Extent, Note, key_of
 from statevar.guards.operands import Operand
 
 _LOGGING = frozenset({"debug", "info", "warning", "error", "critical", "exception", "log", "vlog"})
+#: Stands for the getter of a call of a class, whose result `__init__` gets as `self`.
+CONSTRUCTOR = compile("", "<constructor>", "exec")
 _CACHED_FUNCTION = type(functools.cache(len))
 #: These have no effect, so what they are given counts only if their result is used.
 _PURE = frozenset({"abs", "float", "format", "int", "repr", "round", "str"})
@@ -40,10 +46,22 @@ def is_pure(function: Any) -> bool:
     return _builtin_name(function) in _PURE
 
 
-def only_shows(function: Any) -> bool:
+def simple_result(function: Any, arguments: Sequence[Operand]) -> object:
+    """Of a pure function. A key is often made with one, as in `str(i)` and `word.lower()`."""
+    values = [argument.value for argument in arguments]
+    most = 0 if type(getattr(function, "__self__", None)) is str else 1  # more may be keywords
+    if len(values) == most and SCALARS.issuperset(map(type, values)):
+        with contextlib.suppress(Exception):  # the user's code is about to raise the same
+            result = function(*values)
+            return result if type(result) in SCALARS else UNKNOWN
+    return UNKNOWN
+
+
+def only_shows(function: Any, arguments: Sequence[Operand]) -> bool:
     """Whether it prints or logs its arguments, which so cannot change any result."""
     if type(function) not in (types.FunctionType, types.MethodType):
-        return function is print or function is warnings.warn
+        is_kept = any(is_a(argument.value, io.StringIO) for argument in arguments)
+        return (function is print and not is_kept) or function is warnings.warn
     is_logger = "log" in str(getattr(function, "__module__", "")).lower()
     is_librarys = not operands.users_code(getattr(function, "__func__", function))
     return is_logger and is_librarys and getattr(function, "__name__", None) in _LOGGING
@@ -51,6 +69,29 @@ def only_shows(function: Any) -> bool:
 
 def only_adds(function: Any) -> bool:
     return type(function) is types.BuiltinMethodType and function.__name__ in operands.ADDING
+
+
+def reflection(function: Any, arguments: Sequence[Operand]) -> list[Note]:
+    """Notes on the attributes that a call takes from objects which we do not know."""
+    values = [argument.value for argument in arguments]
+    is_on_unknown = bool(values) and values[0] is UNKNOWN and _lists_attributes(function)
+    has_name = function is getattr and len(values) > 1 and type(values[1]) is str
+    names = []
+    # As in `vars(configs.pop())` and `map(vars, configs)`.
+    if (is_on_unknown and not has_name) or any(map(_lists_attributes, values)):
+        names.append("__dict__")
+    paths = values if function is operator.attrgetter else []
+    for getter in (value for value in values if type(value) is operator.attrgetter):
+        paths = [*paths, *getter.__reduce__()[1]]
+    for path in paths:
+        names += path.split(".") if type(path) is str else ["__dict__"]
+    return [Note(Action.READ, None, places.COMPUTED_ATTRIBUTE, name) for name in names]
+
+
+def _lists_attributes(function: object) -> bool:
+    return any(
+        function is known for known in (getattr, vars, dataclasses.asdict, dataclasses.astuple)
+    )
 
 
 def extent_of_arguments(function: Any) -> Extent:
@@ -99,27 +140,27 @@ def known_result(
         return None
     holder, name = Operand(function.__self__, notes), getattr(function, "__name__", None)
     if type(holder.value) is contextvars.ContextVar and name == "get":
-        return _with_default(operands.read(holder, holder.value, places.CONTENT), values)
+        return _with_others(operands.read(holder, holder.value, places.CONTENT), values)
     if name in ("get", "setdefault") and values and is_a(holder.value, dict):
         result = operands.by_method(holder, name, places.ITEM, values[0])
         if result is not None and name == "setdefault":
             result.notes += (Note(Action.CHANGED, key_of(holder.value)),)
-        return None if result is None or result.getter else _with_default(result, values[1:])
+        return None if result is None or result.getter else _with_others(result, values[1:])
     if (
         name == "get"
         and values
         and class_attribute(type(holder.value), "__getitem__") is not MISSING
     ):
         result = operands.by_method(holder, name, places.ITEM_OR_DEFAULT, values[0])
-        return None if result is None or result.getter else _with_default(result, values[1:])
+        return None if result is None or result.getter else _with_others(result, values[1:])
     return None
 
 
 def _result_of_builtin(name: str, first: Operand, others: list[Any]) -> Operand | None:
     if name == "len":
         return operands.by_method(first, "__len__", places.LENGTH)
-    if name in ("callable", "id", "isinstance", "issubclass", "super"):
-        return Operand(UNKNOWN, first.notes)
+    if name in ("callable", "id", "isinstance", "issubclass"):
+        return _with_others(Operand(UNKNOWN, first.notes), [x for x in others if type(x) is tuple])
     if name == "type" and not others and first.value is not UNKNOWN:
         return Operand(type(first.value), first.notes)
     if name == "vars" and not is_a(first.value, type):
@@ -132,15 +173,15 @@ def _result_of_builtin(name: str, first: Operand, others: list[Any]) -> Operand 
         return (
             Operand(UNKNOWN, result.notes)
             if name == "hasattr"
-            else _with_default(result, others[1:])
+            else _with_others(result, others[1:])
         )
     return None
 
 
-def _with_default(result: Operand, defaults: list[Any]) -> Operand:
-    """If the default is what the code gets, we do not follow it."""
-    for default in defaults:
-        result.notes += tuple(operands.uses(default, Extent.PASSED, set()))
+def _with_others(result: Operand, others: list[Any]) -> Operand:
+    """The call depends on all of these other arguments."""
+    for other in others:
+        result.notes += tuple(operands.uses(other, Extent.PASSED, set()))
     return result
 
 

@@ -25,15 +25,13 @@ from statevar.guards.expectations import SCALARS, is_a, is_plain, is_value
 from statevar.guards.instructions import Instruction, Operation, instructions_of
 from statevar.guards.notebook import UNKNOWN, Action, Extent, Note, Notebook, key_of
 from statevar.guards.operands import Operand
+from statevar.guards.stack import NULL, REFLECTED, WHOLE, Stack
 
-#: Python puts this beside a function that it is about to call.
-_NULL = Operand()
-_WHOLE = Extent.PASSED | Extent.ITEMS
 #: We work these out, since a key is often made with them, as in `layers[i - 1]`.
 _OPERATORS = {"+": operator.add, "-": operator.sub}
 
 
-class Follower:
+class Follower(Stack):
     """The methods that take an `Operation` do to our stack what Python does to its own."""
 
     def __init__(
@@ -56,15 +54,10 @@ class Follower:
             enclosing: The functions around it that have run, from which it got its closure.
             is_assumed: Whether the code is not really running, so that no call will be followed.
         """
+        super().__init__(notebook, is_assumed)
         self.code, self._scope, self._variables = code, scope, variables
-        self._notebook, self._enclosing = notebook, list(enclosing)
+        self._enclosing = list(enclosing)
         self._instructions = instructions_of(code)
-        self._is_assumed = is_assumed
-        self._stack: list[Operand] = []
-        #: The arguments of the call that is under way, but for those that arrived in user's code.
-        self._arguments: list[tuple[object, Extent]] = []
-        self._pop_unless_at: int | None = None
-        self.returned: Operand | None = None
 
     def advance(self, offset: int) -> Instruction | None:
         """The last instruction has run, and the one at `offset` is about to."""
@@ -84,89 +77,6 @@ class Follower:
             if self.returned is not None:
                 self.use(self.returned)
         self.stop()
-
-    def stop(self) -> None:
-        self._finish_instruction(None)
-        self.use_all()
-
-    def has_arrived(self, obj: object) -> None:
-        """An argument of the call that is under way has reached code that we follow."""
-        self._arguments = [argument for argument in self._arguments if argument[0] is not obj]
-
-    def take_result(self, code: types.CodeType, result: Operand) -> bool:
-        """Whether the current instruction gives what `code` has returned."""
-        if not self._stack or self._stack[-1].getter is not code:
-            return False
-        awaited = self._stack[-1]
-        awaited.notes += result.notes
-        if awaited.fetch is None:
-            awaited.value, awaited.source = result.value, result.source
-        return True
-
-    def use(self, operand: Operand, extent: Extent = Extent.PASSED) -> None:
-        self._notebook.add(self._passed([operand], extent))
-
-    def _passed(self, given: Iterable[Operand], extent: Extent = Extent.PASSED) -> tuple[Note, ...]:
-        if self._is_assumed:
-            extent |= Extent.ASSUMED
-        notes: list[Note] = []
-        for operand in given:
-            notes += operand.notes
-            notes += operands.uses(operand.value, extent, self._notebook.wrapped)
-        return tuple(notes)
-
-    def _finish_instruction(self, next_offset: int | None) -> None:
-        for operand in self._stack[-2:]:
-            if operand.fetch is not None:
-                operand.settle(operand.fetch())
-            operand.fetch = operand.getter = None
-        while self._arguments:
-            obj, extent = self._arguments.pop()
-            self.use(Operand(obj), extent)
-        if self._pop_unless_at not in (None, next_offset) and not self._is_assumed:
-            self._pop()
-        self._pop_unless_at = None
-
-    def _pop(self) -> Operand:
-        """After an instruction that we do not know, our stack is shorter than Python's."""
-        return self._stack.pop() if self._stack else Operand()
-
-    def _pop_many(self, count: int) -> list[Operand]:
-        return [self._pop() for _ in range(count)][::-1]
-
-    def _push(self, result: Operand, holder: Operand | None = None) -> None:
-        if result.getter is not None and holder is not None and self._is_assumed:
-            result.notes += self._passed([holder])  # its getter will not run for us to follow
-            result = operands.unknown_attribute(result, result.getter.co_name)
-        self._stack.append(result)
-
-    # Instructions that only move values.
-
-    def use_all(self, operation: Operation | None = None, extent: Extent = _WHOLE) -> None:
-        self._notebook.add(self._passed(self._pop_many(len(self._stack)), extent))
-
-    def reflect_all(self, operation: Operation) -> None:
-        self.use_all(operation, _WHOLE | Extent.REFLECTED)
-
-    def push_null(self, operation: Operation) -> None:
-        self._push(_NULL)
-
-    def load_constant(self, operation: Operation) -> None:
-        self._push(Operand(operation.argument))
-
-    def discard(self, operation: Operation) -> None:
-        self._notebook.add(self._pop().notes, Action.KEPT)
-
-    def copy(self, operation: Operation) -> None:
-        top = self._pop_many(operation.argument)
-        self._stack += [*top, top[0]]
-
-    def swap(self, operation: Operation) -> None:
-        top = self._pop_many(operation.argument)
-        self._stack += [top[-1], *top[1:-1], top[0]]
-
-    def return_value(self, operation: Operation) -> None:
-        self.returned = self._pop()
 
     # Reads.
 
@@ -194,7 +104,7 @@ class Follower:
     def load_global(self, operation: Operation) -> None:
         name = operation.argument
         if operation.effect == 2:
-            self._push(_NULL)
+            self._push(NULL)
         is_class_body = (
             not self.code.co_flags & inspect.CO_OPTIMIZED and self._variables() is not self._scope
         )
@@ -207,7 +117,7 @@ class Follower:
     def load_attribute(self, operation: Operation) -> None:
         holder, name = self._pop(), operation.argument
         if operation.effect == 1:
-            self._push(_NULL)
+            self._push(NULL)
         module = holder.value
         if not is_a(module, types.ModuleType) or is_users(module.__name__):
             return self._push(operands.attribute(holder, name), holder)
@@ -217,6 +127,10 @@ class Follower:
         if not is_code and value is not UNKNOWN and is_settings_library(module.__name__):
             self._notebook.exported[id(value)] = value
         self._push(Operand(value, holder.notes))
+
+    def load_from_super(self, operation: Operation) -> None:
+        self._use_super(self._pop_many(3))
+        self.load_attribute(operation._replace(effect=operation.effect + 2))
 
     def load_by_name(self, operation: Operation) -> None:
         self.use_all()
@@ -244,7 +158,7 @@ class Follower:
 
     def iterate(self, operation: Operation) -> None:
         items_are_followed = operation.argument and not self._is_assumed
-        self.use(self._pop(), Extent.ITEMS if items_are_followed else _WHOLE)
+        self.use(self._pop(), Extent.ITEMS if items_are_followed else WHOLE)
         self._push(Operand())
 
     # Computing and branching.
@@ -253,9 +167,7 @@ class Follower:
         symbol, given = operation.argument or "", self._pop_many(1 - operation.effect)
         values = [operand.value for operand in given]
         is_formatting = symbol == "%" and type(values[0]) is str
-        notes = self._passed(
-            given, Extent.PASSED | Extent.REFLECTED if is_formatting else Extent.PASSED
-        )
+        notes = self._passed(given, REFLECTED if is_formatting else Extent.PASSED)
         if symbol.endswith("=") and (is_plain(values[0]) or is_a(values[0], np.ndarray)):
             notes += (Note(Action.CHANGED, key_of(values[0])),)
         is_known = symbol in _OPERATORS and {*map(type, values)} == {int}
@@ -272,14 +184,14 @@ class Follower:
     def build_text(self, operation: Operation) -> None:
         """A piece of an f-string, or the whole."""
         given = self._pop_many(1 - operation.effect)
-        notes = self._passed(given, Extent.PASSED | Extent.REFLECTED)
+        notes = self._passed(given, REFLECTED)
         is_known = operation.argument and all(type(one.value) in (str, int) for one in given)
         self._push(
             Operand("".join(str(one.value) for one in given) if is_known else UNKNOWN, notes)
         )
 
     def extend(self, operation: Operation) -> None:
-        self._notebook.add(self._passed(self._pop_many(-operation.effect), _WHOLE))
+        self._notebook.add(self._passed(self._pop_many(-operation.effect), WHOLE))
 
     def compare_identity(self, operation: Operation) -> None:
         left, right = self._pop_many(2)
@@ -320,35 +232,39 @@ class Follower:
 
     def call(self, operation: Operation) -> None:
         callee, *arguments = (
-            one for one in self._pop_many(1 - operation.effect) if one is not _NULL
+            one for one in self._pop_many(1 - operation.effect) if one is not NULL
         )
         has_keywords = -operation.effect > operation.argument + 1
         self._call(callee, arguments[:-1] if has_keywords else arguments)
 
     def call_unpacking(self, operation: Operation) -> None:
-        callee, *given = (one for one in self._pop_many(1 - operation.effect) if one is not _NULL)
+        callee, *given = (one for one in self._pop_many(1 - operation.effect) if one is not NULL)
         arguments: list[Operand] = []
         for operand in given:
             if type(operand.value) is tuple and len(operand.value) <= 64:  # a decorator's `*args`
                 self.use(operand, Extent.ITEMS)
                 arguments += map(Operand, operand.value)
             else:
-                self.use(operand, _WHOLE | Extent.REFLECTED)
+                self.use(operand, WHOLE | Extent.REFLECTED)
                 arguments.append(Operand())
         self._call(callee, [*arguments, Operand()] if len(given) > 1 else arguments)
 
     def _call(self, callee: Operand, arguments: list[Operand]) -> None:
         function, notebook = callee.value, self._notebook
         extent = calls.extent_of_arguments(function)
+        notebook.add(calls.reflection(function, arguments))
         if function is globals:
             return self._push(Operand(self._scope))
         if function is locals or (function is vars and not arguments):
             arguments = [Operand(value) for value in self._variables().values()]
-        elif calls.only_shows(function):
+        elif function is super:
+            return self._use_super(arguments)
+        elif calls.only_shows(function, arguments):
             notebook.add([note for one in (callee, *arguments) for note in one.notes], Action.SHOWN)
             return self._push(Operand())
         elif calls.is_pure(function):
-            return self._push(Operand(UNKNOWN, callee.notes + self._passed(arguments, extent)))
+            notes = callee.notes + self._passed(arguments, extent)
+            return self._push(Operand(calls.simple_result(function, arguments), notes))
         elif result := calls.known_result(callee, arguments, is_running=not self._is_assumed):
             return self._push(result, arguments[0] if arguments else None)
 
@@ -361,7 +277,17 @@ class Follower:
         self._arguments = [(argument.value, extent) for argument in arguments]
         if extent & Extent.ITEMS:  # a built-in function reads them, whomever else it gives them to
             self._finish_instruction(None)
-        self._push(Operand(getter=getter))
+        self._push(Operand(getter=calls.CONSTRUCTOR if is_a(function, type) else getter))
+
+    def _use_super(self, arguments: list[Operand]) -> None:
+        """We do not look for the method, so it may be a library's, and read all of `self`."""
+        if not arguments and self.code.co_argcount:
+            arguments = [Operand(self._variables().get(self.code.co_varnames[0], UNKNOWN))]
+        for argument in arguments:
+            is_inherited = operands.has_library_base(type(argument.value))
+            if is_inherited or argument.value is not self.new_instance:
+                self.use(argument, REFLECTED if is_inherited else Extent.PASSED)
+        self._push(Operand())
 
     # Writes.
 
@@ -377,7 +303,9 @@ class Follower:
     def store_attribute(self, operation: Operation) -> None:
         value, holder = self._pop_many(2)
         if operands.stores_plainly(holder.value, operation.argument) and not self._is_assumed:
-            if type(value.value) not in SCALARS and value.value is not UNKNOWN:
+            if holder.value is not self.new_instance:
+                value = Operand(value.value, self._passed([value]))
+            elif type(value.value) not in SCALARS:  # it is passed on only if the new object is
                 self._notebook.wrapped.add(id(value.value))
             self._notebook.add(holder.notes)
             self._store(value, [(key_of(holder.value), places.OWN_ATTRIBUTE, operation.argument)])

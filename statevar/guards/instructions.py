@@ -33,7 +33,8 @@ _NAMES = {
     "load_local": "LOAD_FAST LOAD_DEREF LOAD_CLASSDEREF",
     "load_global": "LOAD_GLOBAL LOAD_NAME",
     "load_attribute": "LOAD_ATTR LOAD_METHOD",
-    "load_by_name": "LOAD_SUPER_ATTR IMPORT_FROM",
+    "load_from_super": "LOAD_SUPER_ATTR",
+    "load_by_name": "IMPORT_FROM",
     "load_item": "BINARY_SUBSCR",
     "store_local": "STORE_FAST STORE_DEREF",
     "store_global": "STORE_GLOBAL",
@@ -135,6 +136,11 @@ def _name_for(opname: str) -> str:
         if opname.startswith(tuple(beginnings.split())):
             return name
     return "use_all"
+
+
+def start_of(code: types.CodeType) -> int:
+    """The offset that a frame is at when Python reports the start of a call."""
+    return next(one.offset for one in dis.get_instructions(code) if one.opname == "RESUME")
 
 
 def inner_code(code: types.CodeType) -> list[types.CodeType]:

@@ -20,6 +20,7 @@ from statevar.guards.expectations import (
     is_compared_array,
     is_plain,
     is_proxy,
+    is_record,
     is_same_or_equal,
     items_of,
 )
@@ -176,10 +177,10 @@ class _Maker:
             self._passed.append((found, extent))
         if is_proxy(obj):
             return self._code.look_through_proxy(obj, extent)
-        if is_a(obj, type):
-            return self._code.follow_class(found, extent)
         if users_bases(type(obj)) or (is_a(obj, Module) and facts.reads):
             survey.guard(found, places.CLASS, extent=extent & Extent.ASSUMED)
+        if is_a(obj, type):
+            return self._code.follow_class(found, extent)
         if is_a(obj, Watched):
             return
         if isinstance(obj, Variable):
@@ -208,12 +209,16 @@ class _Maker:
     def _guard_named(self, found: Found, extent: Extent, names: dict[str, bool]) -> None:
         obj, of_value = found.value, Extent.PASSED | extent & Extent.ASSUMED
         if is_a(obj, type):
-            for name in names.keys() & {name for base in users_bases(obj) for name in vars(base)}:
-                self._code.guard_member(obj, name, of_value)
+            for base in users_bases(obj):
+                for name in names.keys() & vars(base).keys() - {"__dict__"}:
+                    self._code.guard_member(obj, name, of_value)
+                    self._code.guard_member(base, name, of_value)  # for `super().name`
             return
         # A module announces the reads that really happen.
         if is_proxy(obj) or (is_a(obj, Watched) and not extent & Extent.ASSUMED):
             return
+        if "__dict__" in names and extent & Extent.PASSED and is_record(obj):
+            self.survey.reach(found, Extent.REFLECTED)
         own = attributes(obj)
         may_gain = type(obj).__dictoffset__ and not callable(obj) and not is_a(obj, Variable)
         for name, is_optional in names.items():

@@ -6,10 +6,12 @@ key that the user's code is about to read.
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
 import threading
 import types
+import typing
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -120,6 +122,14 @@ def _extent_for_library(obj: object) -> Extent:
     return Extent.PASSED | Extent.REFLECTED if users_bases(type(obj)) else Extent.PASSED
 
 
+def has_library_base(cls: type) -> bool:
+    """Whether a class inherits methods that we do not follow, and that do not announce reads."""
+    harmless = object, abc.ABC, typing.Generic
+    own = users_bases(cls)
+    is_ours = issubclass(cls, (HasWatchState, type))
+    return not is_ours and any(base not in own and base not in harmless for base in cls.__mro__)
+
+
 def _left_to_library(holder: Operand) -> Operand:
     extent = _extent_for_library(holder.value)
     return Operand(UNKNOWN, (*holder.notes, *uses(holder.value, extent, set())))
@@ -162,6 +172,12 @@ def attribute(holder: Operand, name: str) -> Operand:
     if type(obj) in SCALARS:
         return Operand(getattr(obj, name, UNKNOWN), holder.notes)
     if is_a(obj, type):
+        if name == "__dict__":
+            return _left_to_library(
+                Operand(obj, (*holder.notes, *uses(obj, Extent.REFLECTED, set())))
+            )
+        if class_attribute(obj, name) is MISSING and users_bases(type(obj)):
+            return _class_member(holder, type(obj), name, obj)  # the user's metaclass may have it
         return _class_member(holder, obj, name, None)
     if is_proxy(obj) or is_a(obj, threading.local):
         return _through_library(holder, places.COMPUTED_ATTRIBUTE, name)

@@ -103,7 +103,8 @@ def part(name: str) -> Step:
 def class_step(member: object) -> Step:
     """The quickest step to a member of a class that runs none of the user's code."""
     is_harmless = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
-    has_no_getter = not hasattr(type(member), "__get__")
+    # `getattr` would go on to the metaclass for one that is missing, and find `__name__` there.
+    has_no_getter = member is not MISSING and not hasattr(type(member), "__get__")
     return COMPUTED_ATTRIBUTE if is_harmless or has_no_getter else CLASS_DESCRIPTOR
 
 

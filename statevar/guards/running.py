@@ -18,21 +18,25 @@ import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax
+
 from statevar import _jax
 from statevar._util.signals import handler_codes, running_handler
 from statevar._util.user_code import is_users
 from statevar.cells.frames import under_plain_jax
 from statevar.guards import operands
-from statevar.guards.expectations import SCALARS
+from statevar.guards.expectations import SCALARS, is_a, is_array, is_plain
 from statevar.guards.follower import Follower
-from statevar.guards.instructions import inner_code
-from statevar.guards.notebook import Extent, Notebook
+from statevar.guards.instructions import inner_code, start_of
+from statevar.guards.notebook import UNKNOWN, Extent, Notebook
 
 #: To follow an instruction takes a few microseconds. A function that runs more than this many in
 #: one trace, such as a loop that builds a large table, is assumed to run in full instead.
 _MOST_INSTRUCTIONS = 50_000
 #: Code that names one of these defines derivative rules, which JAX runs later or never.
 _DEFINING_RULES = frozenset({"custom_gradient", "defjvp", "defjvps", "defvjp"})
+
+_ASSUMED = Extent.PASSED | Extent.ASSUMED
 
 _log = logging.getLogger("statevar")
 
@@ -72,19 +76,24 @@ class _Run:
         #: By the id of a function's code: how many instructions it has run, and what defined it.
         self._counts: collections.Counter[int] = collections.Counter()
         self._enclosing: dict[int, list[types.CodeType]] = {}
+        #: By the id of code that has run too many, the offset at which a call of it starts.
+        self._too_long: dict[int, int] = {}
         self._handlers = handler_codes()
         self._started_in = self._handlers and running_handler(self._handlers)
 
     def start(self, frame: types.FrameType) -> bool:
         """Returns whether the frame is to be followed."""
         code = frame.f_code
+        if id(code) in self._too_long:  # this may come a million times, so it must be quick
+            if frame.f_lasti <= self._too_long[id(code)]:  # and no generator that is resumed
+                self._pass_variables(frame)
+            return False
         # The top level of a file runs only at the first import, and a listener only looks on.
         is_import = code.co_name == "<module>" and code.co_filename.endswith(".py")
         if is_import or self._is_listener(frame):
             return False
         note_code(code, frame.f_globals)
-        is_too_long = self._counts[id(code)] > _MOST_INSTRUCTIONS
-        if is_too_long or not _DEFINING_RULES.isdisjoint(code.co_names):
+        if not _DEFINING_RULES.isdisjoint(code.co_names):
             self._give_up(frame)
             return False
         enclosing = self._enclosing.get(id(code), [])
@@ -106,15 +115,33 @@ class _Run:
     def _advance(self, frame: types.FrameType, follower: Follower, offset: int) -> None:
         self._counts[id(follower.code)] += 1
         if self._counts[id(follower.code)] > _MOST_INSTRUCTIONS:
-            self.stop(frame)
-            return self._give_up(frame)
+            return self._abandon(frame)
         instruction = follower.advance(offset)
         if follower.returned is not None:
             caller = self.followers.get(id(frame.f_back))
+            self._hand_over_instance(follower, caller)
             if caller is None or not caller.take_result(follower.code, follower.returned):
                 follower.use(follower.returned)
         if instruction is not None and instruction.leaves:
             self.stop(frame)
+
+    def _hand_over_instance(self, follower: Follower, caller: Follower | None) -> None:
+        instance = follower.new_instance
+        is_taken = caller is not None and instance is not UNKNOWN and caller.take_instance(instance)
+        if not is_taken or self.notebook.about(instance).extent:
+            follower.use(operands.Operand(instance))
+
+    def _abandon(self, frame: types.FrameType) -> None:
+        """Stop following all calls of this frame's code, those that are under way included."""
+        code = frame.f_code
+        self._too_long[id(code)] = start_of(code)
+        current: types.FrameType | None = frame
+        while current is not None:
+            if current.f_code is code and id(current) in self.followers:
+                self.stop(current)
+                self._give_up(current)
+                _silence(current)
+            current = current.f_back
 
     def _safely(self, frame: types.FrameType, action: Callable[..., None], *arguments: Any) -> None:
         try:
@@ -129,21 +156,30 @@ class _Run:
         notebook, code = self.notebook, frame.f_code
         if (id(code), id(frame.f_globals)) not in notebook.assumed:
             assume(notebook, code, frame.f_globals, {})
+        self._pass_variables(frame)
+
+    def _pass_variables(self, frame: types.FrameType) -> None:
         for value in list(frame.f_locals.values()):
-            notebook.add(operands.uses(value, Extent.PASSED | Extent.ASSUMED, notebook.wrapped))
+            if type(value) not in SCALARS:
+                with never_raising(frame):
+                    self.notebook.add(operands.uses(value, _ASSUMED, self.notebook.wrapped))
 
     def _receive_arguments(self, frame: types.FrameType) -> None:
         code, variables = frame.f_code, frame.f_locals
         names, rest, keywords = inspect.getargs(code)
         packed = [*variables.get(rest, ()), *variables.get(keywords, {}).values()]  # type: ignore[arg-type]
         self.notebook.wrapped.update(id(obj) for obj in packed if type(obj) not in SCALARS)
+        received = [*map(variables.get, names), *packed]
+        if code.co_name == "__init__" and received:
+            self.followers[id(frame)].new_instance = received[0]
         caller = frame.f_back
         while caller is not None and _jax.hands_arguments_on(caller.f_code):
             caller = caller.f_back
         is_generator = code.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE)
         if not is_generator and (follower := self.followers.get(id(caller))) is not None:
-            for obj in *map(variables.get, names), *packed:
-                follower.has_arrived(obj)
+            for obj in received:
+                if caller is frame.f_back or not _may_have_been_traced(obj, received):
+                    follower.has_arrived(obj)
 
     def _is_listener(self, frame: types.FrameType) -> bool:
         """Whether JAX, the garbage collector or a signal made this call to report an event."""
@@ -151,6 +187,17 @@ class _Run:
             return True
         is_gc_callback = any(getattr(fn, "__code__", None) is frame.f_code for fn in gc.callbacks)
         return is_gc_callback or _jax.is_listener(frame)
+
+
+def _may_have_been_traced(obj: Any, arguments: list[Any]) -> bool:
+    """In `jax.grad(loss)(params, params)` one argument arrives as it is, and one as a copy."""
+    if is_array(obj) or not is_plain(obj):
+        return is_array(obj) or jax.tree_util.is_tree_node(type(obj))
+    copies = (other for other in arguments if type(other) is type(obj) and other is not obj)
+    return any(
+        other.keys() == obj.keys() if is_a(obj, dict) else len(other) == len(obj)
+        for other in copies
+    )
 
 
 #: That of the innermost cached trace that is being made.
@@ -216,6 +263,12 @@ if sys.version_info >= (3, 12):
         _events.INSTRUCTION: _on_instruction,
     }
 
+    def _silence(frame: types.FrameType) -> None:
+        with _lock:  # another trace, in this thread or not, may still be following the code
+            if _listeners == 1 and _tool is not None and id(frame.f_code) in _reported:
+                del _reported[id(frame.f_code)]
+                _monitoring.set_local_events(_tool, frame.f_code, 0)
+
     def _listen(change: int) -> bool:
         """Events are on for all threads while any of them traces."""
         global _tool, _listeners
@@ -245,6 +298,9 @@ if sys.version_info >= (3, 12):
 
 else:
 
+    def _silence(frame: types.FrameType) -> None:
+        frame.f_trace_opcodes = False
+
     class _Hook:
         """Our trace function. It hands each event on to that of a debugger or coverage tool."""
 
@@ -264,7 +320,7 @@ else:
                     or not run.start(frame)
                 ):
                     return other
-                frame.f_trace_opcodes = True
+                frame.f_trace_opcodes, frame.f_trace_lines = True, other is not None
             elif event == "opcode" and run is not None:
                 run.advance(frame, frame.f_lasti)
             elif event == "return" and run is not None:

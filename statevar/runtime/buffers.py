@@ -6,6 +6,7 @@ Each has an attribute `array`, which a step reads its input from and stores its 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import operator
 import weakref
 from collections.abc import Iterable, Sequence
@@ -13,7 +14,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from statevar import _jax
 from statevar.cells.cell import Cell, Holder
@@ -21,8 +21,16 @@ from statevar.cells.convert import Placeholder
 from statevar.cells.watch_state import next_serial
 from statevar.runtime.pack_math import unstack
 
-#: Its one item changes whenever an array is lent. It is a list so that C code can compare it.
-last_loan = [0]
+
+@dataclasses.dataclass(slots=True)
+class _Loans:
+    #: Changes whenever an array is lent.
+    latest: int = 0
+    #: True while a step is about to donate, so that a signal handler that reads must get a copy.
+    are_copies: bool = False
+
+
+loans = _Loans()
 
 
 class Owned(Holder):
@@ -37,9 +45,11 @@ class Owned(Holder):
     def lend(self) -> None:
         """The next step must work on a copy."""
         self.is_lent = True
-        last_loan[0] = next_serial()
+        loans.latest = next_serial()
 
     def share(self, cell: Cell) -> jax.Array:
+        if loans.are_copies:
+            return _private_copy(self.array)[0]
         self.lend()
         return self.array
 
@@ -89,16 +99,6 @@ _stack = jax.jit(lambda *rows: jnp.stack(rows))
 _unstack = jax.jit(unstack)
 
 
-def _stacked(cells: Sequence[Cell]) -> jax.Array:
-    rows = [plain_array(cell) for cell in cells]
-    was_packed = any(isinstance(cell.value, PackRow) for cell in cells)
-    if was_packed or any(_jax.placement(rows)):
-        return _stack(*rows)
-    # Most packs are made only once, which NumPy does in far less time than compiling takes.
-    with _jax.outside_traces(), jax.transfer_guard("allow"):
-        return jax.device_put(np.stack(rows))
-
-
 class Pack:
     """Small variables of one type, stacked so that they are dispatched as one array.
 
@@ -112,7 +112,7 @@ class Pack:
     __slots__ = ("_cut", "array", "intact", "members")
 
     def __init__(self, cells: Sequence[Cell]) -> None:
-        self.array = _stacked(cells)
+        self.array = _stack(*map(plain_array, cells))
         #: The array that was last cut into rows, and those rows.
         self._cut: tuple[jax.Array | None, Sequence[jax.Array]] = None, ()
         self.members = tuple(map(weakref.ref, cells))

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, starmap
-from operator import eq
+from itertools import chain, starmap
 from types import SimpleNamespace
 
 import jax
@@ -17,7 +16,7 @@ from statevar.cells.cell import Cell, Holder, buffer_lock
 from statevar.cells.convert import Placeholder
 from statevar.cells.watch_state import epochs
 from statevar.engine.capture import Staged, commit
-from statevar.runtime.buffers import KeyData, Owned, Pack, last_loan, plain_array, take_back
+from statevar.runtime.buffers import KeyData, Owned, Pack, loans, plain_array, take_back
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.connections import Address, connect
 from statevar.runtime.executable import (
@@ -73,8 +72,8 @@ class Program:
         self._sources = self._sinks = _columns([])
         self._are_plain_fields = False
         self._owned: list[Owned] = []
-        #: What `last_loan` held when none of those was lent.
-        self._loan_seen = [-1]
+        #: The latest loan at a time when none of those was lent.
+        self._loan_seen = -1
 
     def run(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
         """Update the variables, and give the function's output arrays.
@@ -111,18 +110,21 @@ class Program:
         """
         if jax.debug_nans.value or jax.debug_infs.value:
             return None
-        if self._loan_seen != last_loan:
-            self._take_back()
-        inputs = chain(map(getattr, *self._sources), arguments)
-        unless_lent_since = compress([inputs], map(eq, self._loan_seen, last_loan))
-        results = chain.from_iterable(starmap(self.executable, unless_lent_since))
+        were_copies = loans.are_copies  # a handler may itself run a step
         try:
+            # JAX may still run Python before it donates, as to compare an argument's sharding.
+            loans.are_copies = True
+            if self._loan_seen != loans.latest:
+                return None
+            inputs = chain(map(getattr, *self._sources), arguments)
+            results = chain.from_iterable(starmap(self.executable, [inputs]))
             exhaust_at_once(map(setattr, *self._sinks, results))
         except BaseException:
             self._mark_lost()
             raise
-        has_run = next(inputs, None) is None
-        return [*results] if has_run else None
+        finally:
+            loans.are_copies = were_copies
+        return [*results]
 
     def _run_uninterrupted(self, arguments: Sequence[object], placement: object) -> list[jax.Array]:
         with Uninterrupted(), buffer_lock:
@@ -130,11 +132,6 @@ class Program:
             if self._resizes:
                 self._adopt_types()
             return outputs
-
-    def _take_back(self) -> None:
-        seen = last_loan.copy()
-        take_back(self._owned)
-        self._loan_seen = seen
 
     def run_first(self, arguments: Sequence[object]) -> Sequence[jax.Array]:
         """Run, letting JAX trace. The caller has checked that JAX's configuration is ours."""
@@ -198,8 +195,9 @@ class Program:
     def _fetch(self) -> Iterator[jax.Array]:
         if self._prepared_at != epochs.holders:
             self._prepare()
-        if self._loan_seen != last_loan:
-            self._take_back()
+        if self._loan_seen != loans.latest:
+            take_back(self._owned)
+            self._loan_seen = loans.latest
         return map(getattr, *self._sources)
 
     def _store(self, results: Sequence[jax.Array]) -> list[jax.Array]:
@@ -221,7 +219,7 @@ class Program:
         self._sources, self._sinks = _columns(sources), _columns(sinks)
         cells = [holder for holder, _ in sinks if isinstance(holder, Cell)]
         self._owned = [holder for holder, _ in sinks if isinstance(holder, Owned)]
-        self._loan_seen = [-1]
+        self._loan_seen = -1
         self._are_plain_fields = all(type(holder) in _NO_PROPERTY for holder, _ in sources + sinks)
         # A written cell that had no value is about to lose its holder without a new epoch.
         is_lasting = not any(isinstance(cell.value, Holder) for cell in cells)

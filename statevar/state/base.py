@@ -116,7 +116,7 @@ class VariableBase(ArrayLike, HasWatchState):
 
     def _read_value(self) -> PyTree:
         form, cells = self._in_effect()
-        return form.value([access.read(cell) for cell in cells])
+        return form.value(access.read_together(cells))
 
     def _write_value(self, value: PyTree) -> None:
         """Assign all of the arrays or none."""
@@ -133,7 +133,7 @@ class VariableBase(ArrayLike, HasWatchState):
 
     def _read_stored(self) -> PyTree:
         """The arrays in their structure, with no transform applied."""
-        return self._form.stored([access.read(cell) for cell in self._cells])
+        return self._form.stored(access.read_together(self._cells))
 
     def _stored_types(self) -> list[_jax.Aval]:
         return [access.type_of(cell) for cell in self._cells]

@@ -16,8 +16,10 @@ import numpy as np
 
 from statevar import _jax
 from statevar._compat import pickled_as
+from statevar._util.attributes import attributes
 from statevar._util.quantities import is_quantity
 from statevar._util.settings_key import equality_key
+from statevar._util.trees import is_stateful
 from statevar.cells.watch_state import Watched
 from statevar.errors import StateError
 from statevar.state.arraylike import ArrayLike
@@ -165,6 +167,13 @@ def fingerprint(transform: Bijector, aval: _jax.Aval) -> str:
     return f"{transform_name(transform)} that takes 0.5 to {mean:.3g}"
 
 
+def has_variables(transform: Bijector) -> bool:
+    """Whether the transform is learned. Plain JAX may then not trace it, even for its shapes."""
+    if not isinstance(transform, Watched):
+        return False
+    return any(map(is_stateful, jax.tree.leaves(attributes(transform), is_stateful)))
+
+
 def treats_rows_alike(transform: Bijector, aval: _jax.Aval, axis: int) -> bool:
     """Whether the transform does to each slice along `axis` what it does to it within the whole.
 
@@ -172,7 +181,7 @@ def treats_rows_alike(transform: Bijector, aval: _jax.Aval, axis: int) -> bool:
     """
     if isinstance(transform, Bounds):
         return all(np.ndim(bound) < aval.ndim - axis for bound in vars(transform).values())
-    if isinstance(transform, Watched):  # its own variables are sliced along with the raw value
+    if has_variables(transform):  # its own variables are sliced along with the raw value
         return True
     # A bijector has no common way to tell, so it is tried. Lengths may be symbols.
     shape = tuple(length if isinstance(length, int) else 2 for length in aval.shape)
@@ -181,7 +190,8 @@ def treats_rows_alike(transform: Bijector, aval: _jax.Aval, axis: int) -> bool:
         with _jax.outside_traces():
             raw = jnp.asarray(np.random.default_rng(0).uniform(-1, 1, shape), float)
             whole, by_row = jax.jit(lambda x: (forward(x), jax.vmap(forward, axis, axis)(x)))(raw)
-            return whole.shape == by_row.shape and np.allclose(whole, by_row, 1e-4, 1e-6)
+            rounding = 16 * np.finfo(np.float32).eps * np.abs(whole).max(initial=0)
+            return whole.shape == by_row.shape and np.allclose(whole, by_row, 0, rounding)
     except Exception:  # each library has its own for a shape that does not suit
         return False
 
@@ -190,19 +200,22 @@ def treats_rows_alike(transform: Bijector, aval: _jax.Aval, axis: int) -> bool:
 class Stacked:
     """A bijector that was written for one member, applied to each member of a stack."""
 
-    def __init__(self, member: Bijector, raw_ndim: int, value_ndim: int) -> None:
-        self.member, self.raw_ndim, self.value_ndim = member, raw_ndim, value_ndim
+    def __init__(self, member: Bijector, raw_ndim: int, value_ndim: int, axis: int = 0) -> None:
+        self.member, self.raw_ndim, self.value_ndim, self.axis = member, raw_ndim, value_ndim, axis
 
     @classmethod
-    def of(cls, transform: Bijector, stack: _jax.Aval) -> Stacked:
-        """For the type of the raw values, stacked along axis 0."""
-        raw = jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype)
+    def of(cls, transform: Bijector, stack: _jax.Aval, axis: int) -> Stacked:
+        """For the type of the raw values, stacked along `axis`."""
+        raw = jax.ShapeDtypeStruct(stack.shape[:axis] + stack.shape[axis + 1 :], stack.dtype)
         value = jax.eval_shape(functools.partial(constrained, transform), raw)
-        return cls(transform, raw.ndim, value.ndim)
+        return cls(transform, raw.ndim, value.ndim, axis)
 
     def _for_each(self, function: Any, array: jax.Array, member_ndim: int) -> jax.Array:
+        out_axis = 0 if function is log_jacobian else self.axis
         function = functools.partial(function, self.member)
-        for _ in range(array.ndim - member_ndim):
+        if array.ndim > member_ndim:
+            function = jax.vmap(function, self.axis, out_axis)
+        for _ in range(array.ndim - member_ndim - 1):
             function = jax.vmap(function)
         return function(array)
 

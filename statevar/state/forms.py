@@ -28,6 +28,7 @@ from statevar.state.constraints import (
     Stacked,
     constrained,
     fingerprint,
+    has_variables,
     treats_rows_alike,
 )
 
@@ -152,7 +153,7 @@ class Form:
     def presented_type(self, aval: _jax.Aval) -> ArrayType:
         """The type of one of the arrays, after the transform."""
         key = ArrayType(aval.shape, aval.dtype)
-        if self.transform is None:
+        if self.transform is None or has_variables(self.transform):
             return key
         if key not in self._presented_types:
             found = jax.eval_shape(self.presented, jax.ShapeDtypeStruct(*key))
@@ -172,12 +173,13 @@ class Form:
         """The form for arrays of these types, which are those of several variables stacked."""
         if all(self.splits_along(aval, axis % aval.ndim) for aval in avals):
             return self
-        if axis != 0 or self.structure is not None:
+        first, *others = filter(self.constrains, avals)
+        if any(other.ndim != first.ndim for other in others):
             raise ShapeError(
-                f"Cannot stack {subject} along axis {axis}, since its transform would then mix the "
-                "members. Stack along axis 0, and give each array a variable of its own."
+                f"Cannot stack {subject}, since its arrays differ in rank, and its transform would "
+                "mix the members. Give each array a variable of its own."
             )
-        return Form(None, Stacked.of(self.transform, avals[0]))
+        return Form(self.structure, Stacked.of(self.transform, first, axis % first.ndim))
 
     def leaves(self, value: PyTree, subject: object) -> list[Any]:
         """The leaves of a value that must have this structure, in these units."""
@@ -217,7 +219,9 @@ class Form:
             found = ArrayType(tuple(value.shape), value.dtype) if is_array_like else None
             self._types[types] = found
 
-        if types not in self._types:
+        if types not in self._types and has_variables(self.transform):
+            note(*(jnp.zeros(*like) for like in types))
+        elif types not in self._types:
             jax.eval_shape(note, *(jax.ShapeDtypeStruct(*like) for like in types))
         return self._types[types]
 

@@ -18,7 +18,7 @@ from statevar._util.user_code import assigns_to_a_name, changes_what_it_gets
 from statevar.cells import access
 from statevar.cells.cell import Holder
 from statevar.cells.convert import Placeholder
-from statevar.cells.frames import innermost, note_in_place, open_frames
+from statevar.cells.frames import innermost, note_in_place, open_frames, peek
 from statevar.cells.watch import changed_in_trace, note_read
 from statevar.errors import DTypeError, StateError
 from statevar.state.arraylike import unwrap
@@ -284,7 +284,7 @@ class Variable(VariableBase):
         form = self._form
         if memo is not None:
             form = form.with_transform(copy.deepcopy(form.transform, memo))
-        arrays = map(access.read_held, self._cells)
+        arrays = access.read_together(self._cells, access.read_held)
         return self._from_arrays(form, arrays, self._layouts, self._ready, self._watch_state.site)
 
     def clone(self) -> Self:
@@ -326,13 +326,13 @@ class Variable(VariableBase):
     # JAX calls these three. A subclass's own `tree_flatten`, as BrainPy's have, changes nothing.
     def _flatten(self) -> tuple[Sequence[Any], Any]:
         leaves = []
-        for cell in self._cells:
-            value = access.read_held(cell)
+        form, cells = self._in_effect()  # `jnp.exp(v)` flattens `v`, also where it has no raw value
+        for cell, value in zip(cells, access.read_together(cells, access.read_held), strict=True):
             if isinstance(value, Placeholder):
                 value = value.leaf if value.reason is None else value.array(cell)
             leaves.append(value)
-        layouts = tuple(layout._replace(sharding=None) for layout in self._layouts)
-        return tuple(leaves), (self._form, layouts, self._ready, StaticAttributes(attributes(self)))
+        layouts = tuple(peek(cell, _open_frame()).layout._replace(sharding=None) for cell in cells)
+        return tuple(leaves), (form, layouts, self._ready, StaticAttributes(attributes(self)))
 
     def _flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], Any]:
         leaves, static = self._flatten()

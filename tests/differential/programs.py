@@ -70,7 +70,7 @@ def statements(draw, around=()):
 changes = st.tuples(
     st.sampled_from(
         ["none", "look", "assign", "assign", "mode", "gain", "append", "rebind", "resize", "fail"]
-        + ["setting"] * 3
+        + ["setting", "unread"] * 3
     ),
     st.sampled_from(PLACES),
 )

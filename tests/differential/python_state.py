@@ -24,6 +24,16 @@ table, mask, (get, put) = {"rates": [0.0]}, np.zeros(4), closure()
 settings = types.ModuleType("settings")
 settings.k = model.a.k = 0.0
 model.config, model.mask = Config(), np.zeros(4)
+plain, look_up = {"k": 0.0}, lambda given, key: given[key]
+"""
+
+#: Changes something beside each setting.
+_CHANGE_OTHERS = """
+other = len(table)
+for holder in config, options, settings, layer, Layer, model, model.config:
+    holder.other = other
+table[other] = plain["other"] = other
+table["rates"].append(other)
 """
 
 #: An expression that reads the setting, which is 0 at first, and a statement that makes it `new`.
@@ -36,6 +46,7 @@ SETTINGS = {
     "dataclass on a module": ("model.config.k", "model.config.k = new"),
     "namespace": ("options.k", "options.k = new"),
     "item": ("table['rates'][0]", "table['rates'][0] = new"),
+    "dict to a helper": ("look_up(plain, 'k')", "plain['k'] = new"),
     "numpy": ("mask", "mask[:] = new"),
     "numpy on a module": ("model.mask", "model.mask[:] = new"),
     "attribute of a variable": ("model.a.k", "model.a.k = new"),
@@ -54,6 +65,9 @@ class Setting:
         self._scope = {"__name__": "__main__", "model": model}
         exec(_PRELUDE, self._scope)
         self.read = eval(f"lambda: {reading}", self._scope)
+
+    def change_others(self):
+        exec(_CHANGE_OTHERS, self._scope)
 
     def change(self, new):
         self._scope["new"] = new

@@ -19,8 +19,8 @@ from statevar._jax import fingerprint
 from statevar._util import trees
 from statevar.cells import access
 from statevar.guards import checking as guards
-from statevar.guards import expectations, places
-from statevar.runtime import buffers, executable, ports
+from statevar.guards import expectations, operands, places
+from statevar.runtime import buffers, cached_trace, executable, ports
 from statevar.transforms import batching
 from tests.differential import oracle, programs, python_state, subject
 
@@ -53,6 +53,8 @@ def apply_change(change, model, setting, state, config):
     elif kind == "setting":
         config.setting += 0.5
         setting.change(config.setting)
+    elif kind == "unread":
+        setting.change_others()
     elif kind == "fail":
         config.failing = model.failing = not model.failing
     elif kind == "append":
@@ -76,14 +78,25 @@ def assert_same(actual, expected):
             np.testing.assert_allclose(actual[name], value, rtol=2e-3, atol=2e-3, err_msg=name)
 
 
+def with_quiet_calls(changes):
+    """A call after no change shows how many traces a program needs anyway, as for a new lambda."""
+    for change in ("none", "a"), *changes:
+        if change[0] == "unread":
+            yield "none", "a"
+        yield change
+
+
 def check(case):
     statement, changes, is_tuned, setting_name = case
     state, config, x = oracle.first_state(), oracle.Config(), jnp.linspace(-1, 1, 4)
     model = subject.Model(state)
     setting = python_state.Setting(setting_name, model)
     call, kept = subject.build([statement], model, setting.read), []
-    with tuned(is_tuned):
-        for change in [("none", "a"), *changes]:
+    traces, earlier_traces = mock.Mock(wraps=cached_trace.stage_call), 0
+    with tuned(is_tuned), mock.patch.object(cached_trace, "stage_call", traces):
+        for change in with_quiet_calls(changes):
+            earlier_traces = traces.call_count
+            traces.reset_mock()
             state = apply_change(change, model, setting, state, config)
             if change[0] == "look":
                 kept.append((model.state(), state))
@@ -94,6 +107,8 @@ def check(case):
             else:
                 state, expected = oracle.run([statement], state, x, config)
                 assert_same({"output": call(x, 0)}, {"output": expected})
+            if change[0] == "unread":
+                assert traces.call_count <= earlier_traces
     for actual, expected in [*kept, (model.state(), state)]:
         assert_same(actual, expected)
 
@@ -166,6 +181,7 @@ FAULTS = {
     ),
     "NumPy contents are not watched": (expectations.Contents, "holds", lambda *_: True),
     "classes are not watched": (places, "class_step", lambda member: places.CLASS),
+    "all of a dict is watched": (operands, "by_method", lambda *_: None),
     "JAX keeps old values": (_jax, "forget_values", lambda: None),
     "dicts are sorted": (trees.Structure, "is_sorted", lambda self: True),
     "a write is dropped": (access, "write_all", _dropping_a_write),
@@ -178,10 +194,11 @@ FAULTS = {
 SHOWN_BY = {
     "NumPy contents are not watched": ["numpy"],
     "classes are not watched": ["class attribute"],
+    "all of a dict is watched": ["dict to a helper"],
 }
 
 
-@pytest.mark.skipif("STATEVAR_FAULTS" not in os.environ, reason="slow; see `nox -s faults`")
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_search_catches_a_planted_fault(fault, monkeypatch):
     monkeypatch.setattr(executable, "_shared", type(executable._shared)())

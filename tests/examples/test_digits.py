@@ -4,6 +4,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import statevar as sv
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "digits.py"
@@ -17,6 +19,7 @@ def finish(directory):
     return subprocess.run(command(directory), capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_it_learns_and_a_killed_run_ends_with_the_same_weights(tmp_path, compiled_once):
     whole = finish(tmp_path / "whole")
     assert float(re.search(r"accuracy: ([\d.]+)%", whole)[1]) >= 97

@@ -1,5 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import statevar as sv
 from examples import dqn
@@ -21,6 +22,7 @@ def test_one_lane_equals_a_single_run(tmp_path):
     assert (tmp_path / "dqn.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_it_learns():
     agent = dqn.Agent(0, 1e-3)
     before = dqn.greedy_return(agent)

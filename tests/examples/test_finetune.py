@@ -43,6 +43,7 @@ def test_restoring_gives_the_original_model(original):
 
 
 @pytest.mark.usefixtures("compiled_once")
+@pytest.mark.slow
 def test_a_preempted_run_ends_with_the_same_weights(original, tmp_path, monkeypatch, capsys):
     _, file = original
     options = ["--weights", str(file), "--widths", *map(str, WIDTHS), "--steps", "6"]

@@ -4,6 +4,7 @@ import re
 
 import jax
 import numpy as np
+import pytest
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ExpSineSquared, WhiteKernel
 
@@ -38,6 +39,7 @@ def test_without_priors_it_matches_scikit_learn():
         np.testing.assert_allclose((mean - model.offset, deviation), expected, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_the_samples_of_the_reloaded_model_surround_its_mode(tmp_path, capsys):
     example.main(["--samples", "60", "--directory", str(tmp_path)])
     rows = re.findall(r"([\d.]+) +90% from +([\d.]+) to +([\d.]+)", capsys.readouterr().out)

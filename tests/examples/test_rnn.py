@@ -5,6 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import statevar as sv
 from examples import rnn
@@ -35,6 +36,7 @@ def test_gradients_match_hand_written_jax_as_the_batch_size_changes():
         assert model.cell.hidden.batch_size == size
 
 
+@pytest.mark.slow
 def test_it_learns(capsys):
     rnn.main(["--steps", "200", "--length", "8"])
     guessing, trained = map(float, re.findall(r"error (\S+)", capsys.readouterr().out))

@@ -216,14 +216,80 @@ def test_a_raw_value_that_lanes_would_cut_across_is_refused():
     assert_allclose(tau.value, [5, 20], rtol=1e-6)
 
 
-def test_bounds_by_element_are_not_stacked_or_sharded_across():
+def test_bounds_by_element_are_not_sharded_across():
     def make(_):
         bounds = sv.interval(0, np.array([2.0, 4.0]))
         return sv.TrainVar(jnp.ones(2), axis_names=["cell"], transform=bounds)
 
-    with pytest.raises(sv.ShapeError, match=r"Cannot stack the TrainVar .* along axis 1"):
-        sv.vmap(make, out_axes=1)(jnp.ones(2))
     mesh = jax.make_mesh((2,), ("device",), (jax.sharding.AxisType.Auto,))
     tau = sv.shard(make(None), mesh, {"cell": "device"})
     with pytest.raises(sv.TraceError, match="Replicate the variable"):
         sv.shard_map(lambda: tau.value, mesh=mesh, in_specs=(), out_specs=jax.P("device"))()
+
+
+class Summing:
+    """A bijector that was written for a vector, and couples the first axis of whatever it gets."""
+
+    def forward(self, raw):
+        return jnp.cumsum(raw, 0)
+
+    def inverse(self, value):
+        return jnp.diff(value, axis=0, prepend=0)
+
+
+class SummingModule(Summing, sv.Module):
+    pass
+
+
+class Learned(sv.Module):
+    def __init__(self, scale):
+        self.scale = sv.TrainVar(scale)
+
+    def forward(self, raw):
+        return raw * self.scale
+
+    def inverse(self, value):
+        return value / self.scale
+
+
+ROWS = np.array([[1.0, 2, 4], [2, 3, 6], [1, 4, 7]], "f")
+MEMBERS = {
+    "coupled": lambda row: sv.TrainVar(row, transform=Summing()),
+    "coupled, a module": lambda row: sv.TrainVar(row, transform=SummingModule()),
+    "coupled, in a dict": lambda row: sv.TrainVar({"a": row}, transform=Summing()),
+    "bounds by element": lambda row: sv.TrainVar(row, transform=sv.interval(0, ROWS[2] + 1.5)),
+}
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("member", MEMBERS)
+def test_a_stack_has_the_values_of_its_members(member, axis):
+    stack = sv.vmap(MEMBERS[member], out_axes=axis)(ROWS)
+    by_lane = sv.vmap(lambda v: v.value, in_axes=axis)(stack)
+    np.testing.assert_allclose(*jax.tree.leaves(by_lane), ROWS, rtol=1e-5)
+    np.testing.assert_allclose(*jax.tree.leaves(stack.value), np.moveaxis(ROWS, 0, axis), rtol=1e-5)
+
+
+def test_an_ensemble_with_learned_bijectors():
+    def make(row, scale):
+        module = sv.Module()
+        module.v = sv.TrainVar(row, transform=Learned(scale))
+        return module
+
+    assert make(ROWS[0], 2.0).v.shape == (3,)
+    ensemble = sv.vmap(make)(ROWS, jnp.arange(1.0, 4))
+    np.testing.assert_allclose(sv.vmap(lambda m: m.v.value)(ensemble), ROWS, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(0, [1e-9, 1e-8, 1e-7]), ([5e4, 50001, 50002], 1)])
+def test_a_bijector_that_differs_little_between_elements(shift, scale):
+    from numpyro.distributions.transforms import AffineTransform
+
+    shift, scale = jnp.array(shift, float), jnp.array(scale, float)
+    v = sv.TrainVar(ROWS * scale + shift, transform=AffineTransform(shift, scale))
+    np.testing.assert_allclose(sv.vmap(lambda v: v.value, 1, 1)(v), v.value, rtol=1e-6)
+
+
+def test_jax_numpy_takes_a_variable_that_is_mapped_by_value():
+    v = MEMBERS["bounds by element"](ROWS[0])
+    np.testing.assert_allclose(sv.vmap(jnp.exp)(v), np.exp(ROWS[0]), rtol=1e-5)

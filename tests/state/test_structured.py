@@ -1,5 +1,6 @@
 """Variables whose value is a pytree, against the same computation on the bare pytree."""
 
+import concurrent.futures
 import dataclasses
 
 import brainunit as u
@@ -251,3 +252,13 @@ def test_assigning_a_field_assigns_that_array():
     assert not hasattr(plain, "data")
     plain.data = jnp.ones(3)  # for any other variable, it is an attribute like any other
     assert (plain.clone().data.shape, plain.value) == ((3,), 1)
+
+
+def test_another_thread_never_reads_half_of_a_step():
+    v = sv.Variable({name: jnp.zeros(100) for name in "abcde"})
+    step = sv.jit(lambda: v.update(jax.tree.map(lambda x: x + 1, v.value)))
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        steps = pool.submit(lambda: [step() for _ in range(3000)])
+        while not steps.done():
+            assert len({float(array[0]) for array in v.value.values()}) == 1
+    assert len(steps.result()) == v.value["a"][0] == 3000

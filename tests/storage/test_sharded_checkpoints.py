@@ -107,6 +107,7 @@ def test_two_processes(tmp_path):
     assert sv.load_arrays(tmp_path / "unpacked")["w"].shape == (8, 40_000)
 
 
+@pytest.mark.slow
 def test_the_example_survives_a_kill_and_ends_as_if_there_was_none(tmp_path):
     def run(*options):
         example = Path(__file__).parents[2] / "examples/sharded.py"

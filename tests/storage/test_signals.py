@@ -1,6 +1,7 @@
 """Signal handlers, other threads and the end of the program, all of which may save."""
 
 import _signal
+import contextlib
 import faulthandler
 import random
 import signal
@@ -302,3 +303,22 @@ def test_a_handler_is_no_part_of_the_function_that_it_interrupts(transform, hand
     seen.append(None)
     step(1.0)
     assert len(traces) == (2 if transform is sv.grad else 1)
+
+
+@pytest.mark.parametrize("dispatch", ["in C", "in Python"])
+def test_ctrl_c_never_loses_a_donated_variable(dispatch, handlers):
+    state, delays = [sv.Variable(2000) for _ in range(8)], random.Random(0)
+    # JAX has no quick way to run a function that it checks for reused keys.
+    with jax.debug_key_reuse(dispatch == "in Python"):
+        step = sv.jit(lambda: advance(state))
+        step(), step(), step()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(200):
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, delays.uniform(1e-4, 1e-3))
+                for _ in range(100):
+                    step()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            assert len({float(variable[0]) for variable in state}) == 1
+    ((trace,),) = step._traces.values()
+    assert trace.program._stays_in_c == (dispatch == "in C")

@@ -1,9 +1,10 @@
 """Every kind of variable against every operation, in 32 and in 64 bits.
 
 A cell of the table is right, or it is listed in `REFUSED` and raises an error of ours that names
-the variable.
+the variable. STATEVAR_BITS picks one precision.
 """
 
+import os
 import re
 import tempfile
 from fnmatch import fnmatchcase
@@ -49,7 +50,7 @@ def reason_for(kind, operation):
     return None
 
 
-@pytest.fixture(scope="module", params=[32, 64])
+@pytest.fixture(scope="module", params=map(int, os.getenv("STATEVAR_BITS", "32 64").split()))
 def bits(request):
     # Not the context manager, which would leave out the threads that save.
     jax.config.update("jax_enable_x64", request.param == 64)

@@ -33,6 +33,7 @@ OMEGACONF = (
     "from omegaconf import OmegaConf as O | "
     "c = O.create({'k': 1.0, 'l': [1.0], 'a': {'k': '${..k}'}})"
 )
+WRAPPER = "d = {'k': 1.0}; W = dataclasses.make_dataclass('W', ['d'])"
 PYDANTIC = "import pydantic | class C(pydantic.BaseModel, extra='allow'): pass | c = C(a=C(k=1.0))"
 
 #: The setup, what the function reads, and a change to that.
@@ -274,6 +275,38 @@ CHANGES = {
         "import ml_collections; c = ml_collections.ConfigDict({'a': {'k': 1.0}})",
         "c.to_dict()['a']['k']",
         "c.a.k = 2.0",
+    ),
+    "dict on a new object": (WRAPPER, "W(d).d['k']", "d['k'] = 2.0"),
+    "dict on a new object, passed on": (WRAPPER, "[W(W(d))].pop().d.d['k']", "d['k'] = 2.0"),
+    "dict on a library's new object": (
+        f"{WRAPPER} | class G: |  def __init__(s): s.d = d",
+        "next(map(operator.call, [G])).d['k']",
+        "d['k'] = 2.0",
+    ),
+    "dict both traced and not": (
+        "d = {'k': 1.0} | def g(p, fixed=d): return p['k'] ** 2",
+        "jax.grad(g)(d, d)['k'] + jax.grad(g)(d)['k']",
+        "d['k'] = 2.0",
+    ),
+    "through super": (
+        "class D(dict): |  def g(s): return super().get('k') | d = D(k=1.0)",
+        "d.g()",
+        "d['k'] = 2.0",
+    ),
+    "class attribute through super": (
+        "Plain.k = 1.0 | class B(Plain): |  k = 0 |  def g(s): return super().k | b = B()",
+        "b.g()",
+        "Plain.k = 2.0",
+    ),
+    "attrgetter in a map": ("l = [cfg]", "sum(map(operator.attrgetter('k'), l))", "cfg.k = 2.0"),
+    "vars in a map": ("l = [cfg]", "next(map(vars, l))['k']", "cfg.k = 2.0"),
+    "any attribute of any item": ("n = 'k'", "getattr([cfg].pop(), n.lower())", "cfg.k = 2.0"),
+    "classes for isinstance": ("t = (int,)", "1 + isinstance(k, t)", "t = (int, float)"),
+    "metaclass": ("class T(type): k = 1.0 | P = T('P', (), {})", "P.k", "T.k = 2.0"),
+    "printed and read back": (
+        "import io | def g(): b = io.StringIO(); print(k, file=b); return float(b.getvalue())",
+        "g()",
+        "k = 2.0",
     ),
     "closure hidden by a library": (
         "import itertools; d = [1.0]; hook = itertools.repeat((lambda c: lambda: c[0])(d))",

@@ -147,3 +147,12 @@ def test_sum_match_sums_outputs_as_in_jax_but_never_writes():
     assert sv.vmap(lambda x: gain * x, out_axes=None, sum_match=True)(x) == expected
     with pytest.raises(sv.TraceError, match="each vmap lane"):
         sv.vmap(gain.update, sum_match=True)(x)
+
+
+def test_a_module_is_made_from_a_row_of_a_numpy_array():
+    def make(rate):
+        module = sv.Module()
+        module.rate = sv.Parameter(rate)
+        return module
+
+    assert sv.vmap(make)(np.array([1.0, 2.0])).rate.value.tolist() == [1, 2]

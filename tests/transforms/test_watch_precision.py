@@ -63,6 +63,7 @@ UNREAD = {
     "key by a name": (D + "name = 'k'", "x *= d[name]", "d['step'] += 1"),
     "key by an argument": (D + "g = lambda n: d[n]", "x *= g('k')", "d['step'] += 1"),
     "key in an f-string": ("d, i = {'k0': 1.0}, 0", "x *= d[f'k{i}']", "d[len(d)] = 0"),
+    "key converted": ("d = {'1.0': 1.0}", "x *= d[str(k).lower()]", "d[len(d)] = 0"),
     "key worked out": ("l, i = [1.0], 1", "x *= l[i - 1]", "l.append(0)"),
     "get": (D, "x *= d.get('k', 2) * d.get('other', 1.0)", "d['step'] += 1"),
     "in": (D, "x *= 'step' in d", "d['step'] += 1"),
@@ -84,6 +85,7 @@ UNREAD = {
         "k += 1; cfg.epoch += 1",
     ),
     "log line on a module": ("import logging; m.n = 0", "logging.debug('%d', m.n)", "m.n += 1"),
+    "name of a class": ("", "str(cfg), type(cfg).__name__, Net.__qualname__", "k += 1"),
     "print": ("", "print('tracing at', k)", "k += 1"),
     "flag on a class": ("Plain.on = 0", "Plain.on = 1; x *= Plain.on", "Plain.on += 1"),
     "flag in a dict": (D, "d['step'] = 1; x *= d['step']", "d['step'] += 1"),
@@ -221,7 +223,8 @@ def test_a_large_container_costs_nothing_if_little_of_it_is_read():
 def test_a_long_loop_is_not_followed_to_its_end_but_is_watched():
     scope = script(
         "d = {'k': 1.0}",
-        "def f(x):\n t = 0\n for i in range(30_000): t += 1\n return x * t * d['k'] * cfg.k",
+        "def g(c, name):\n for i in range(30_000): pass\n return d['k'] * getattr(c, name)",
+        "def f(x): return x * g(cfg, 'k') * g(cfg, 'k')",
     )
     jitted = sv.jit(scope["f"])
     for change in ("", "d['k'] = 2.0", "cfg.k = 3.0"):
