@@ -47,9 +47,10 @@ def prerelease(session: nox.Session) -> None:
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """The examples that train for long, and faults planted for the generated programs to catch."""
-    session.install("-e", ".[test]")
+    """The long examples, the notebooks, every optimizer, and faults planted in the engine."""
+    session.install("-e", ".[test,docs]")
     _pytest(session, "-m", "slow")
+    _pytest(session, "-m", "slow", "tests/manual")
 
 
 @nox.session
@@ -109,7 +110,7 @@ def types(session: nox.Session) -> None:
 
 @nox.session
 def docs(session: nox.Session) -> None:
-    """Build the manual into site/, and run its code blocks and the notebooks."""
+    """Build the manual into site/, and run its code blocks."""
     session.install("-e", ".[test,docs]")
     session.run("mkdocs", "build", "--strict")
     session.run("pytest", "-n", "2", "tests/manual", *session.posargs)

@@ -21,6 +21,7 @@ def kernel_like(model):
 
 
 @jax.enable_x64(True)
+@pytest.mark.slow
 def test_without_priors_it_matches_scikit_learn():
     times, values = example.load_data()
     model = example.GaussianProcess(times[:96], values[:96], has_priors=False)

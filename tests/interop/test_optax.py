@@ -60,7 +60,14 @@ OPTIMIZERS = dict(optimizers()) | {
 del OPTIMIZERS["optimistic_adam"]  # deprecated for its second version
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+#: These differ most in their state and arguments. The others are run with the slow tests.
+VARIED = {"adam", "adafactor", "apply_if_finite", "lbfgs", "muon", "noisy_sgd", "partition", "sam"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name in VARIED else pytest.mark.slow) for name in OPTIMIZERS],
+)
 def test_every_optimizer(name):
     model, tx = Model(), optax.with_extra_args_support(OPTIMIZERS[name]())
     optimizer = sv.Optimizer(model, OPTIMIZERS[name]())

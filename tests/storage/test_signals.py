@@ -305,6 +305,8 @@ def test_a_handler_is_no_part_of_the_function_that_it_interrupts(transform, hand
     assert len(traces) == (2 if transform is sv.grad else 1)
 
 
+# Python drops an interrupt that comes in JAX's callback for the garbage collector.
+@pytest.mark.filterwarnings("ignore:Exception ignored.*_xla_gc_callback")
 @pytest.mark.parametrize("dispatch", ["in C", "in Python"])
 def test_ctrl_c_never_loses_a_donated_variable(dispatch, handlers):
     state, delays = [sv.Variable(2000) for _ in range(8)], random.Random(0)
