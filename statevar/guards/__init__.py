@@ -12,7 +12,7 @@ When the trace has ended:
 - `making` has a `survey` go from the function to each object that it can reach, by the rules in
   `of_code` and `of_data`, and make a `Guard` for each note.
 - `places` says how to repeat a read, `expectations` when its result counts as unchanged, and
-  `members` when that of a search for variables does.
+  `snapshots` and `members` when a library's object and a search for variables do.
 
 Before a cached trace is used, `checking` tests its guards, with a function that `polling` writes.
 """

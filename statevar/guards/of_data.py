@@ -24,6 +24,7 @@ from statevar.guards.expectations import (
 )
 from statevar.guards.notebook import Action, Extent, key_of
 from statevar.guards.places import Guard
+from statevar.guards.snapshots import Snapshot
 from statevar.guards.survey import Found, Survey
 
 #: A library's collection of more items than this is not gone through at each call.
@@ -72,11 +73,13 @@ def follow_object(survey: Survey, found: Found, extent: Extent, opened: set[str]
         if is_iterated and _guard_copy(survey, found, extent):
             return
         opened.add(package)
-    if not extent & Extent.PASSED:
+    if not extent & Extent.PASSED or id(obj) in survey.in_snapshots:
         return
     is_reflected = extent if is_record(obj) else survey.notebook.about(obj).extent
     if Extent.REFLECTED in is_reflected or package in opened or jax.tree_util.is_tree_node(cls):
         of_parts = extent & ~Extent.ITEMS
+        if jax.tree_util.is_tree_node(cls) and _guard_snapshot(survey, found, of_parts):
+            return
         if cls.__dictoffset__:
             survey.guard(found, places.ATTRIBUTES, extent=of_parts)
         for name in slot_names(cls):
@@ -85,6 +88,17 @@ def follow_object(survey: Survey, found: Found, extent: Extent, opened: set[str]
         for name, value in attributes(obj).items():
             if is_compared_array(value):
                 guard_attribute(survey, found, name, Extent.PASSED)
+
+
+def _guard_snapshot(survey: Survey, found: Found, extent: Extent) -> bool:
+    """Returns whether the object allows one."""
+    snapshot = Snapshot.of(found.value)
+    if snapshot is not None:
+        survey.guard_contents(found, lambda *_: snapshot)
+        survey.in_snapshots.update(map(id, snapshot.parts))
+        for other in snapshot.others:
+            survey.reach(survey.root(other), extent)
+    return snapshot is not None
 
 
 def guard_attribute(survey: Survey, found: Found, name: str, extent: Extent) -> None:

@@ -32,7 +32,7 @@ from statevar.guards.notebook import UNKNOWN, Extent, Notebook
 
 #: To follow an instruction takes a few microseconds. A function that runs more than this many in
 #: one trace, such as a loop that builds a large table, is assumed to run in full instead.
-_MOST_INSTRUCTIONS = 50_000
+_MOST_INSTRUCTIONS = 250_000
 #: Code that names one of these defines derivative rules, which JAX runs later or never.
 _DEFINING_RULES = frozenset({"custom_gradient", "defjvp", "defjvps", "defvjp"})
 

@@ -66,6 +66,8 @@ class Survey:
         self.counters: list[Guard] = []
         #: By the key of an object, the one place from which the guards on its parts start.
         self.starts: dict[Hashable, Found] = {}
+        #: The ids of the objects that a `Snapshot` of another covers.
+        self.in_snapshots: set[int] = set()
         #: How much of the object at each place has been looked into, so that cycles end.
         self._extents: dict[Place, Extent] = {}
         self._made: dict[Hashable, tuple[Guard, Found]] = {}

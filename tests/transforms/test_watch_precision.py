@@ -3,6 +3,7 @@
 import array
 import collections
 import contextlib
+import gc
 import logging
 import queue
 import sys
@@ -223,7 +224,7 @@ def test_a_large_container_costs_nothing_if_little_of_it_is_read():
 def test_a_long_loop_is_not_followed_to_its_end_but_is_watched():
     scope = script(
         "d = {'k': 1.0}",
-        "def g(c, name):\n for i in range(30_000): pass\n return d['k'] * getattr(c, name)",
+        "def g(c, name):\n for i in range(100_000): pass\n return d['k'] * getattr(c, name)",
         "def f(x): return x * g(cfg, 'k') * g(cfg, 'k')",
     )
     jitted = sv.jit(scope["f"])
@@ -393,3 +394,34 @@ def test_a_training_script_traces_once_and_gives_no_warning(make_config, capsys)
         step(data.batches.get())
     thread.join()
     assert model.w == -8
+
+
+NNX_CHANGES = {
+    "weight": "net.layers[0].kernel[...] *= 2",
+    "parameter": "net.layers[0].bias = nnx.Param(jnp.ones(2))",
+    "layer": "net.layers[0] = nnx.Linear(2, 2, rngs=nnx.Rngs(1))",
+    "added": "net.layers.append(jnp.sin)",
+    "setting": "net.layers[1].epsilon = 3.0",
+    "statistic": "net.layers[1].mean[...] += 1",
+    "update": "nnx.update(net, jax.tree.map(lambda x: x + 1, nnx.state(net)))",
+}
+
+
+@pytest.mark.parametrize("case", NNX_CHANGES)
+def test_any_change_to_a_librarys_layers_is_seen(case):
+    scope, jitted = counted(
+        "from flax import nnx; r = nnx.Rngs(0) | net = nnx.Sequential(nnx.Linear(2, 2, rngs=r), "
+        "nnx.BatchNorm(2, use_running_average=True, rngs=r))",
+        "x = net(x)",
+    )
+    x = jnp.ones((1, 2))
+    before = jitted(x)
+    exec("repr(net), nnx.split(net), net(jnp.ones((1, 2)))", scope)
+    jitted(x)
+    assert scope["traces"] == [1]
+    exec(NNX_CHANGES[case], scope)
+    assert_allclose(jitted(x), scope["f"](x), rtol=1e-5)
+    assert not np.allclose(jitted(x), before)
+    net = weakref.ref(scope.pop("net"))
+    gc.collect()
+    assert net() is None
