@@ -96,9 +96,8 @@ class Follower(Stack):
         for code in self.code, *self._enclosing:
             if name not in code.co_freevars:
                 break
-            found.append(
-                (key_of(code), places.closure_variable(code.co_freevars.index(name)), name)
-            )
+            step = places.closure_variable(code.co_freevars.index(name))
+            found.append((key_of(code), step, name))
         return found
 
     def load_global(self, operation: Operation) -> None:
@@ -172,9 +171,8 @@ class Follower(Stack):
             notes += (Note(Action.CHANGED, key_of(values[0])),)
         is_known = symbol in _OPERATORS and {*map(type, values)} == {int}
         is_joined = symbol == "+" and {*map(type, values)} == {str}
-        self._push(
-            Operand(_OPERATORS[symbol](*values) if is_known or is_joined else UNKNOWN, notes)
-        )
+        result = _OPERATORS[symbol](*values) if is_known or is_joined else UNKNOWN
+        self._push(Operand(result, notes))
 
     def build_tuple(self, operation: Operation) -> None:
         given = self._pop_many(operation.argument)
@@ -186,9 +184,8 @@ class Follower(Stack):
         given = self._pop_many(1 - operation.effect)
         notes = self._passed(given, REFLECTED)
         is_known = operation.argument and all(type(one.value) in (str, int) for one in given)
-        self._push(
-            Operand("".join(str(one.value) for one in given) if is_known else UNKNOWN, notes)
-        )
+        text = "".join(str(one.value) for one in given) if is_known else UNKNOWN
+        self._push(Operand(text, notes))
 
     def extend(self, operation: Operation) -> None:
         self._notebook.add(self._passed(self._pop_many(-operation.effect), WHOLE))
@@ -207,11 +204,9 @@ class Follower(Stack):
             return operands.asked(operand, "truth").notes
         has_length = class_attribute(type(operand.value), "__len__") is not MISSING
         answer = operands.by_method(operand, "__len__", places.TRUTH) if has_length else None
-        return (
-            self._passed([operand])
-            if answer is None or (self._is_assumed and answer.getter)
-            else answer.notes
-        )
+        if answer is None or (self._is_assumed and answer.getter):
+            return self._passed([operand])
+        return answer.notes
 
     def branch(self, operation: Operation) -> None:
         operand, tests_for_none = self._pop(), operation.argument

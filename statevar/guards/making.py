@@ -127,14 +127,12 @@ class _Maker:
         if is_followed and not is_replaced:
             return  # the notes say which parts of the value were read
         step = places.ATTRIBUTES if what == "__dict__" else places.module_step(owner, what)
-        is_unused = reading is Reading.REPLACED
-        guard = survey.guard(found, step, what, Extent.NOTHING if is_unused else self._unseen())
+        extent = Extent.NOTHING if reading is Reading.REPLACED else self._unseen()
+        guard = survey.guard(found, step, what, extent)
         if is_replaced:  # by another thread, since the function read it
             guard.expected = Expectation()
         if self._is_watching and users_bases(type(owner)) and what not in attributes(owner):
-            self._code.guard_member(
-                type(owner), what, Extent.NOTHING if is_unused else self._unseen()
-            )
+            self._code.guard_member(type(owner), what, extent)
 
     def _finish_without_notes(self, given: Sequence[object]) -> None:
         """A list or dict on a module is part of it, unless it is long and holds only data."""
