@@ -1,7 +1,8 @@
 """One NNX model's training step through statevar and through Flax's own transforms.
 
 Run `python benchmarks/flax_step.py`. It exits with status 1 unless statevar is faster than
-`nnx.jit_partial(graph=False)`, which is the fastest way that Flax offers.
+`nnx.jit_partial(graph=False)`, which is the fastest way that Flax offers, and unless `sv.jit` on
+objects that are not wrapped takes at most half the time of `nnx.jit` for 20 blocks.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import statevar as sv
 
 #: Blocks, width and batch size. Dispatch dominates the first two, and arithmetic the last.
 SIZES = [(3, 32, 16), (20, 32, 16), (3, 512, 128)]
-PARTIAL = "nnx.jit_partial"
+PARTIAL, UNWRAPPED = "nnx.jit_partial", "sv.jit, unwrapped"
 
 
 def make_model(blocks, width):
@@ -54,11 +55,11 @@ def nnx_step(model, optimizer, x):
     return value
 
 
-def with_nnx(model, partial):
+def with_nnx(model, jit):
     optimizer = nnx.Optimizer(model, optax.adam(1e-3), wrt=nnx.Param)
-    if partial:
+    if jit is nnx.jit_partial:
         return nnx.jit_partial(nnx_step, model, optimizer, graph=False)
-    step = nnx.jit(nnx_step)
+    step = jit(nnx_step)
     return lambda x: step(model, optimizer, x)
 
 
@@ -79,8 +80,9 @@ def main():
         x = jax.random.normal(jax.random.key(0), (batch, width))
         steps = {
             "statevar": with_statevar(make_model(blocks, width)),
-            PARTIAL: with_nnx(make_model(blocks, width), True),
-            "nnx.jit": with_nnx(make_model(blocks, width), False),
+            PARTIAL: with_nnx(make_model(blocks, width), nnx.jit_partial),
+            "nnx.jit": with_nnx(make_model(blocks, width), nnx.jit),
+            UNWRAPPED: with_nnx(make_model(blocks, width), sv.jit),
         }
         losses = [[float(step(x)) for _ in range(3)] for step in steps.values()]
         np.testing.assert_allclose(losses[1:], [losses[0]] * len(losses[1:]), rtol=1e-2)
@@ -91,8 +93,10 @@ def main():
         ]
         medians = (f"{n} {statistics.median(r[n] for r in rounds) * 1e6:,.0f}" for n in steps)
         ratio = statistics.median(times["statevar"] / times[PARTIAL] for times in rounds)
-        print(f"{blocks} blocks of width {width}: {', '.join(medians)}; ratio {ratio:.2f}")
-        missed |= ratio >= 1
+        unwrapped = statistics.median(times[UNWRAPPED] / times["nnx.jit"] for times in rounds)
+        print(f"{blocks} blocks of width {width}: {'; '.join(medians)}")
+        print(f"  wrapped / {PARTIAL}: {ratio:.2f}; unwrapped / nnx.jit: {unwrapped:.2f}")
+        missed |= ratio >= 1 or (blocks == 20 and unwrapped > 0.5)
     return missed
 
 

@@ -80,6 +80,8 @@ class Frame:
     is_stack = False
     #: Whether the function may set attributes of older modules, since the frame puts them back.
     undoes_changes = False
+    #: Whether it may add variables and modules to them for good, as a lazy layer does.
+    may_add = False
     #: False if the function is traced, and that trace is run in its place.
     runs_at_each_call = True
     #: Set if plain JAX may trace a model through this frame.
@@ -161,6 +163,9 @@ class Frame:
 
     def before_assignment(self, owner: HasWatchState, name: str) -> None:
         """The function is about to set or delete an attribute. Only with `undoes_changes`."""
+
+    def before_change(self, container: HasWatchState) -> None:
+        """The function is about to change a `VarList` or a `VarDict`. Only with `may_add`."""
 
     def has_set(self, owner: HasWatchState, what: str) -> bool:
         return False

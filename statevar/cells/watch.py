@@ -64,6 +64,14 @@ def changed_in_trace(subject: str) -> TraceError:
     )
 
 
+def cannot_add(subject: str) -> TraceError:
+    return TraceError(
+        f"Cannot change {subject} here, which would add or replace a variable or a module. A loop, "
+        "a branch, a vmap or a plain JAX transform cannot do that. If this is a lazy layer or a "
+        "cache, call it once before, so that it has its variables. To reset one, assign its .value."
+    )
+
+
 _setting_mode = contextvars.ContextVar("setting_mode", default=False)
 is_setting_mode = _setting_mode.get
 

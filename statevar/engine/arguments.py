@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import types
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any, Self, TypeAlias, TypeVar
 
@@ -10,9 +11,11 @@ import jax
 import numpy as np
 
 from statevar import _jax
-from statevar._util.settings_key import identity_key
-from statevar._util.trees import PyTree, Stateful, TreeDef, flatten, is_stateful
+from statevar._util.settings_key import equality_key, identity_key
+from statevar._util.trees import PyTree, Stateful, Structure, TreeDef, is_stateful
 from statevar.cells.convert import is_numeric
+from statevar.engine.nnx_graphs import Copies, NnxStructure, flatten
+from statevar.engine.nnx_records import is_nnx
 
 T = TypeVar("T", int, str)
 
@@ -36,6 +39,7 @@ class ById(Static):
 
 
 _NOT_TRACED = (Stateful, Static)
+_PLAIN_SETTINGS = frozenset({type(None), bool, int, str})
 
 
 class Split:
@@ -46,12 +50,14 @@ class Split:
         leaves: All of its leaves.
         arrays: The leaves that are traced.
         places: Where each of those is among the leaves.
+        nnx_objects: The unwrapped NNX objects in it, whose arrays are among the leaves.
     """
 
-    __slots__ = ("arrays", "leaves", "places", "structure")
+    __slots__ = ("arrays", "leaves", "nnx_objects", "places", "structure")
 
-    def __init__(self, value: PyTree) -> None:
-        self.leaves, self.structure = flatten(value)
+    def __init__(self, value: PyTree, copies: Copies | None = None) -> None:
+        """For a function's result, `copies` is what that was given in place of NNX objects."""
+        self.leaves, self.structure, self.nnx_objects = flatten(value, copies, with_changes=False)
         self.places = [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, _NOT_TRACED)]
         self.arrays = [self.leaves[i] for i in self.places]
 
@@ -72,15 +78,59 @@ class Split:
 
     def join(self, arrays: Sequence[object]) -> PyTree:
         """The pytree again, with `arrays` in place of its own."""
+        return self.structure.unflatten(self.leaves_with(arrays))
+
+    def take_arrays(self) -> list[Any]:
+        """The arrays, of which this then keeps none. They must not outlive their trace."""
+        arrays, self.arrays, self.nnx_objects = self.arrays, [], ()
+        self.leaves = [leaf if is_stateful(leaf) else None for leaf in self.leaves]
+        return arrays
+
+    def leaves_with(self, arrays: Sequence[object]) -> list[object]:
         leaves = [leaf.value if isinstance(leaf, Static) else leaf for leaf in self.leaves]
         for place, array in zip(self.places, arrays, strict=True):
             leaves[place] = array
-        return self.structure.unflatten(leaves)
+        return leaves
+
+    def lend(self, arrays: Sequence[object]) -> tuple[PyTree, Copies | None]:
+        """`join`, for a function that may change the NNX objects. It gets copies of those."""
+        if not isinstance(self.structure, NnxStructure):
+            return self.join(arrays), None
+        value, nodes = self.structure.make(self.leaves_with(arrays))
+        return value, Copies(self.structure, nodes)
+
+    def write_back(self, written: dict[int, Any]) -> None:
+        """Give the NNX objects what `Copies.written` found in their copies."""
+        if written and isinstance(self.structure, NnxStructure):
+            self.structure.write_back(self.nnx_objects, written)
+
+    def has_structure_of(self, other: Split) -> bool:
+        """Dicts may be in another order."""
+        mine, theirs = self.structure, other.structure
+        if not isinstance(mine, NnxStructure) or not isinstance(theirs, NnxStructure):
+            return type(mine) is type(theirs) and mine.tree == theirs.tree
+        is_laid_out_alike = (mine.outer.tree, mine.layout()) == (theirs.outer.tree, theirs.layout())
+        return is_laid_out_alike and equality_key(mine.settings()) == equality_key(
+            theirs.settings()
+        )
+
+    def describe(self) -> str:
+        """The structure, for messages."""
+        if not isinstance(self.structure, NnxStructure):
+            return str(self.tree)
+        names = ", ".join(dict.fromkeys(plan.outline.cls.__name__ for plan in self.structure.plans))
+        return (
+            f"{self.structure.outer.tree}, with unwrapped NNX objects ({names}) whose attributes "
+            "count too, unless you wrap them with sv.from_nnx"
+        )
 
     def objects(self) -> list[object]:
         """All but the arrays that the function is handed, with the classes of pytrees."""
         found = [leaf.value for leaf in self.leaves if isinstance(leaf, Static)]
         found += filter(is_stateful, self.leaves)
+        if isinstance(self.structure, NnxStructure):
+            found += set(map(type, self.nnx_objects))
+            found += (x for x in self.structure.settings() if type(x) not in _PLAIN_SETTINGS)
         pending = [self.tree]
         while pending:
             node = pending.pop()
@@ -90,29 +140,54 @@ class Split:
 
     def key(self, held: list[object]) -> Hashable:
         """Equal for calls that may share a trace. Objects named by id are added to `held`."""
-        return self.structure, *[_leaf_key(leaf, held) for leaf in self.leaves]
+        return self._structure_key(held), *[_leaf_key(leaf, held) for leaf in self.leaves]
 
     def key_without_arrays(self, held: list[object]) -> Hashable:
         """The same, for calls with arrays of any type."""
         others = [_leaf_key(x, held) if isinstance(x, _NOT_TRACED) else None for x in self.leaves]
-        return self.structure, *others
+        return self._structure_key(held), *others
+
+    def _structure_key(self, held: list[object]) -> Hashable:
+        structure = self.structure
+        if not isinstance(structure, NnxStructure):
+            return structure
+        settings = structure.settings()
+        keys = [x if type(x) in _PLAIN_SETTINGS else _setting_key(x, held) for x in settings]
+        return structure.outer, structure.layout(), *keys, *map(type, settings)
 
 
-def entry_for_each_leaf(prefix: PyTree, tree: TreeDef, option: str) -> list[Any]:
+def entry_for_each_leaf(
+    prefix: PyTree, structure: Structure | NnxStructure, option: str
+) -> list[Any]:
     """Spell out an option such as `in_axes`, of which one entry may stand for a whole subtree."""
-    entries: list[Any] = []
+    entries: list[Any] = [None] * structure.tree.num_leaves
 
     def repeat(entry: object, subtree: PyTree) -> None:
-        entries.extend([entry] * len(jax.tree.leaves(subtree)))
+        for number in jax.tree.leaves(subtree):
+            entries[number] = entry
 
+    # The option may go down into an NNX object, as if that were a pytree.
+    is_deep = isinstance(flatten(prefix).structure, NnxStructure)
     try:
-        shape = tree.unflatten([0] * tree.num_leaves)
-        jax.tree.map(repeat, prefix, shape, is_leaf=lambda entry: entry is None)
+        numbered = (structure if is_deep else structure.tree).unflatten(range(len(entries)))
+        jax.tree.map(repeat, prefix, numbered, is_leaf=lambda entry: entry is None)
     except ValueError as error:
         raise ValueError(
-            f"{option}={prefix} does not match {tree}, in which a module is one leaf: {error}"
+            f"{option}={prefix} does not match {structure.tree}, in which a module is one leaf: "
+            f"{error}"
         ) from None
     return entries
+
+
+def _setting_key(setting: object, held: list[object]) -> object:
+    """Of an attribute that NNX counts as static, which need not be hashable."""
+    if isinstance(setting, types.FunctionType | type):  # most are, so this is only a short cut
+        held.append(setting)
+        return id(setting)
+    try:
+        return _static_key(setting, held)
+    except ValueError:
+        return identity_key(setting, held)
 
 
 def _leaf_key(leaf: Any, held: list[object]) -> object:
@@ -169,7 +244,8 @@ def mark_static(
 
 
 def _is_ordinary_object(value: object) -> bool:
-    return not is_stateful(value) and jax.tree_util.all_leaves([value]) and not is_numeric(value)
+    is_leaf = not is_stateful(value) and not is_nnx(value) and jax.tree_util.all_leaves([value])
+    return is_leaf and not is_numeric(value)
 
 
 def as_tuple(given: T | Iterable[T] | None) -> tuple[T, ...]:

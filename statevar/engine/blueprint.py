@@ -28,6 +28,9 @@ from statevar.cells import access
 from statevar.cells.cell import Cell
 from statevar.cells.convert import Placeholder, is_numeric
 from statevar.cells.watch import note_read
+from statevar.engine import nnx_graphs
+from statevar.engine.additions import Additions, Change
+from statevar.engine.nnx_graphs import Copies, NnxStructure
 from statevar.graph.callables import Function, HasRecipe, closure_of, held_by
 from statevar.state.module import Module, fill_module
 from statevar.state.stack import VariableStack
@@ -59,29 +62,61 @@ class Blueprint:
 
     Attributes:
         structure: That of the result, in which a module or variable is one leaf.
-        leaf_of: For each array, the number of the leaf that it is, or is part of.
+        leaf_of: For each array, the number of the leaf that it is, or is part of. Those of what
+            the function changed come last, and have numbers beyond the result's.
         loose: The arrays that no path leads to, so that nothing would slice them again, by their
             number. Each has a text that says what it is and the remedy.
         steps: What to do in turn. With none, the leaves are the arrays.
         leaves: The place of each leaf.
+        changes: The place of what the function added to older modules, if it added anything.
+        grows: A weak reference to the first of those.
     """
 
-    structure: Structure
+    structure: Structure | NnxStructure
     leaf_of: list[int]
     loose: dict[int, str] = dataclasses.field(default_factory=dict)
     steps: list[_Step] = dataclasses.field(default_factory=list)
     leaves: list[Place] = dataclasses.field(default_factory=list)
+    changes: Place | None = None
+    grows: Callable[[], object] = lambda: None
 
     def __post_init__(self) -> None:
         self.tree = self.structure.tree
         self.unflatten = self.structure.builder()
 
-    def build(self, arrays: Sequence[object], axes: Sequence[int | None] | None = None) -> PyTree:
-        """`axes` says where each array has gained a stacking axis."""
-        if not self.steps:
-            return self.unflatten(arrays)
-        made = run_steps(self.steps, arrays, axes)
-        return self.unflatten([made[place] for place in self.leaves])
+    def changed_model(self, originals: Sequence[object]) -> object:
+        """What a call leaves so changed that the next needs another trace, or None."""
+        structure = self.structure
+        if originals and isinstance(structure, NnxStructure) and structure.changed is not None:
+            return originals[structure.changed]
+        return self.grows()
+
+    def build(
+        self,
+        arrays: Sequence[object],
+        axes: Sequence[int | None] | None = None,
+        *,
+        originals: Sequence[object] = (),
+        adds: bool = True,
+    ) -> PyTree:
+        """Make the result, and do again what the function did to older objects.
+
+        Args:
+            arrays: What came out of the trace.
+            axes: Where each array has gained a stacking axis.
+            originals: The unwrapped NNX objects of which the function got copies.
+            adds: Whether to put the variables that the function added on their modules.
+        """
+        leaves = arrays
+        if self.steps:
+            made: list[Any] = run_steps(self.steps, arrays, axes)
+            leaves = [made[place] for place in self.leaves]
+            if adds and self.changes is not None:
+                for change in made[self.changes]:
+                    change.make()
+        if originals and isinstance(self.structure, NnxStructure):
+            return self.structure.unflatten(leaves, originals)
+        return self.unflatten(leaves)
 
 
 def run_steps(steps: Iterable[_Step], arrays: object, axes: object) -> list[object]:
@@ -99,12 +134,24 @@ class TakenApart(NamedTuple):
     outer: list[object]
 
 
-def take_apart(result: PyTree, since: int) -> TakenApart:
-    """`since` is the serial at which the function started. What is older was not made by it."""
-    leaves, structure = flatten(result)
-    if all(map(is_numeric, leaves)):
+def take_apart(
+    result: PyTree, since: int, copies: Copies | None = None, additions: Additions | None = None
+) -> TakenApart:
+    """Take apart the result of a function, and whatever else is to be kept of its call.
+
+    Args:
+        result: What it returned.
+        since: The serial at which it started. What is older was not made by it.
+        copies: What it got in place of unwrapped NNX objects.
+        additions: What it put on older modules.
+    """
+    leaves, structure, _ = nnx_graphs.flatten(result, copies)
+    additions = additions or Additions()
+    if all(map(is_numeric, leaves)) and not additions.changes:
         return TakenApart(leaves, Blueprint(structure, list(range(len(leaves)))), [])
     planner = Planner(since)
+    for obj, older in additions.stand_ins:
+        planner.let_stand_in(obj, older)
     blueprint = Blueprint(structure, [], planner.loose, planner.steps)
     for number, leaf in enumerate(leaves):
         if not is_stateful(leaf) and not is_numeric(leaf):
@@ -114,6 +161,10 @@ def take_apart(result: PyTree, since: int) -> TakenApart:
             )
         blueprint.leaves.append(planner.plan(leaf) if is_stateful(leaf) else planner.array(leaf))
         blueprint.leaf_of += [number] * (len(planner.arrays) - len(blueprint.leaf_of))
+    if additions.changes:
+        blueprint.changes = planner.plan(additions.changes)
+        blueprint.grows = weakref.ref(additions.changes[0].owner)
+        blueprint.leaf_of += [len(leaves)] * (len(planner.arrays) - len(blueprint.leaf_of))
     planner.follow_paths([leaf for leaf in leaves if is_stateful(leaf)])
     return TakenApart(planner.arrays, blueprint, planner.outer)
 
@@ -147,6 +198,11 @@ class Planner:
                 stack.append(self._any(needed))
                 place = None
         return place
+
+    def let_stand_in(self, obj: object, older: object) -> None:
+        """Have `older` wherever the result has `obj`."""
+        place = self.plan(older) if is_stateful(older) else self._step(lambda: older)
+        self._planned[id(obj)] = obj, place
 
     def array(self, value: jax.Array) -> Place:
         number = len(self.arrays)
@@ -297,6 +353,8 @@ class Planner:
     def _other(self, obj: Any) -> Planning:
         if type(obj) is tuple:
             return (yield from self._call(lambda *items: items, *obj))
+        if type(obj) is Change:
+            return (yield from self._call(Change, *obj))
         if is_bound_method(obj):
             return (yield from self._call(_bind, obj.__func__, obj.__self__))
         if type(obj) is functools.partial:

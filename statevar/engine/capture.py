@@ -20,8 +20,9 @@ from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.cell import Binding, Cell, Layout
 from statevar.cells.frames import current_trace, peek
-from statevar.engine.blueprint import Blueprint, take_apart
+from statevar.engine.blueprint import Blueprint, TakenApart, take_apart
 from statevar.engine.changes import ModeChange, UndoingFrame
+from statevar.engine.nnx_graphs import Copies
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, function_name
 from statevar.guards import is_compared_array
@@ -40,9 +41,23 @@ def uncached() -> Iterator[None]:
 
 
 class TraceFrame(UndoingFrame):
-    """The frame of a function that runs under a JAX trace of its own."""
+    """The frame of a function that runs under a JAX trace of its own.
+
+    Attributes:
+        copies: What the function got in place of unwrapped NNX objects, if all that it does to
+            them is to come back with its result.
+    """
 
     has_own_trace = True
+    copies: Copies | None = None
+
+    def take_apart(self, result: PyTree) -> TakenApart:
+        """The function's result and what it changed. This may assign variables."""
+        return take_apart(result, self.opened, self.copies, self.accept_additions(result))
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.copies = None
+        super().__exit__(*exc_info)
 
     def substitute(self, cell: Cell, value: jax.Array, layout: Layout | None = None) -> None:
         """Give `cell` another value here, without that counting as a write."""
@@ -66,9 +81,9 @@ class StagingFrame(TraceFrame):
 
     runs_at_each_call = False
 
-    def __init__(self, commits: bool = True) -> None:
+    def __init__(self, commits: bool = True, may_add: bool = False) -> None:
         super().__init__()
-        self.commits = commits
+        self.commits, self.may_add = commits, may_add
         self.slot_trace: _jax.Trace = None
         self.slots: dict[Cell, jax.Array] = {}
         self.types: dict[Cell, tuple[_jax.Aval, Layout]] = {}
@@ -154,9 +169,12 @@ class Staged:
         self.write_avals: list[_jax.Aval] = avals[: len(self.writes)]
         self.out_avals: list[_jax.Aval] = avals[len(self.writes) :]
 
-    def result_shapes(self) -> PyTree:
-        """The function's result, with a `jax.ShapeDtypeStruct` for each array."""
-        return self.blueprint.build([_struct(aval) for aval in self.out_avals])
+    def result_shapes(self, adds: bool = False) -> PyTree:
+        """The function's result, with a `jax.ShapeDtypeStruct` for each array.
+
+        With `adds`, the variables that it added are put on their modules, as abstract ones.
+        """
+        return self.blueprint.build([_struct(aval) for aval in self.out_avals], adds=adds)
 
     def closure_given(self, values: Mapping[Cell, jax.Array]) -> list[jax.typing.ArrayLike]:
         return [values[item] if isinstance(item, Cell) else item for item in self.closure]
@@ -200,7 +218,7 @@ def stage(
 
     def body(*tracers: jax.Array) -> list[jax.Array]:
         with _jax.released_on_error(), frame:
-            arrays, found["blueprint"], found["outer"] = take_apart(fn(*tracers), frame.opened)
+            arrays, found["blueprint"], found["outer"] = frame.take_apart(fn(*tracers))
             writes = frame.writes()
             found["writes"], found["touched"] = list(writes), list(frame.bindings)
         return [*writes.values(), *arrays]

@@ -16,9 +16,11 @@ from statevar.cells.cell import Binding, Cell
 from statevar.cells.convert import type_name
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, StagingFrame, stage, with_type_of
+from statevar.engine.nnx_graphs import NnxStructure, cannot_keep
 from statevar.engine.recordings import Recording
 from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function
+from statevar.state.arraylike import unwrap
 from statevar.state.variable import Variable
 
 
@@ -51,14 +53,16 @@ class Carry:
         #: Variables that come to differ between devices in the loop, under `shard_map`.
         self._widened: dict[Cell, _jax.Aval] = {}
 
-    def arrays_of(self, returned: PyTree) -> list[jax.Array]:
-        """The arrays of a carry that the body returned, once its structure is checked."""
-        split = Split(returned)
-        leaves, tree = split.leaves, split.tree
-        if tree != self.split.tree:
+    def step(self, arrays: Sequence[jax.Array], body: Function) -> tuple[list[jax.Array], PyTree]:
+        """Call `body`, from the carry to `(carry, y)`. Gives the new carry's arrays, and `y`."""
+        given, copies = self.split.lend(arrays)
+        returned, y = body(given)
+        split = Split(returned, copies)
+        leaves = split.leaves
+        if not split.has_structure_of(self.split):
             raise TypeError(
-                f"The loop's body must return a carry of the structure it got, {self.split.tree}, "
-                f"but returned {tree}."
+                "The loop's body must return a carry of the structure it got, "
+                f"{self.split.describe()}, but returned {split.describe()}."
             )
         for old, new in zip(self.split.leaves, leaves, strict=True):
             if new is not old and (is_stateful(old) or is_stateful(new)):
@@ -70,11 +74,15 @@ class Carry:
                     "so return the same object; to carry a variable's value, use its .value."
                 )
         self._returned = split.structure
-        return [leaves[place] for place in self.split.places]
+        return [leaves[place] for place in self.split.places], y
 
     def final(self, arrays: Sequence[jax.Array]) -> PyTree:
-        """The carry after the last step."""
-        return self._as_returned().join(arrays)
+        """The carry after the last step. An NNX object that stayed in its place is the original."""
+        first, returned = self.split.structure, self._returned
+        if not isinstance(first, NnxStructure) or not isinstance(returned, NnxStructure):
+            return self._as_returned().join(arrays)
+        returned.keep_originals_of([first.as_its_own_result()])
+        return returned.unflatten(self.split.leaves_with(arrays), self.split.nnx_objects)
 
     def _as_returned(self) -> Split:
         split = copy.copy(self.split)
@@ -100,7 +108,7 @@ class Carry:
         A sorted order is what `jax.tree.map` leaves behind, and no choice of the user's.
         """
         first, returned = self.split, self._returned
-        if returned == first.structure or returned.is_sorted():
+        if returned.key_orders == first.structure.key_orders or returned.is_sorted():
             return
         self.split = self._as_returned()
         try:
@@ -115,7 +123,16 @@ class Carry:
             )
 
     def stage_condition(self, test: Function) -> tuple[Staged, list[object]]:
-        staged, outer = stage(test, self.arrays, self._frame())
+        """Stage `test(carry)`."""
+
+        def condition(*arrays: jax.Array) -> object:
+            given, copies = self.split.lend(arrays)
+            going, where = unwrap(test(given)), "the condition of a loop"
+            if copies is not None and (written := copies.written(where)):
+                raise cannot_keep(f"a write to {copies.name_of_leaf(min(written))}", where)
+            return going
+
+        staged, outer = stage(condition, self.arrays, self._frame())
         if [(aval.shape, aval.dtype) for aval in staged.out_avals] != [((), bool)]:
             got = ", ".join(map(type_name, staged.out_avals))
             raise TypeError(f"A loop's condition must return one boolean, but got ({got}).")

@@ -2,12 +2,12 @@
 
 The function may be traced once and run many times, so a change of its own would not be repeated.
 Whatever it changed is therefore put back when its frame closes. A change of mode, by `train` or
-`eval`, is then made again after each call. Any other that the function left behind is an error.
+`eval`, is then made again after each call. Some transforms also keep `additions`. Any other change
+that the function left behind is an error.
 """
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -17,17 +17,25 @@ import jax
 from statevar import _jax
 from statevar._util.attributes import MISSING, attribute, attributes, set_attributes
 from statevar._util.settings_key import is_same_setting
+from statevar._util.trees import is_stateful
 from statevar._util.user_code import user_frame
 from statevar.cells.frames import Frame
-from statevar.cells.watch import changed_in_trace, is_setting_mode, note_change, setting_mode
+from statevar.cells.watch import (
+    cannot_add,
+    changed_in_trace,
+    is_setting_mode,
+    note_change,
+    setting_mode,
+)
 from statevar.cells.watch_state import MEMBERS, HasWatchState, Observation, Reading, Watched
+from statevar.engine.additions import Additions, Change, are_dropped, compare, pass_values_on
 from statevar.errors import TraceError
 from statevar.guards import is_value, items_of
-from statevar.state.logs import is_plain_container
+from statevar.state.logs import MemberSearch, is_plain_container
 from statevar.state.module import Module
 from statevar.state.special_attributes import set_trainable
 from statevar.state.variable import Variable
-from statevar.state.walk import NODES, walk
+from statevar.state.walk import NODES, contents, walk
 
 
 class ModeChange(NamedTuple):
@@ -77,37 +85,94 @@ class _Assignment(NamedTuple):
         # An equal list is another list, and could change apart from the one that guards look at.
         return now is not self.before and not (is_value(now) and is_same_setting(now, self.before))
 
+    def states(self) -> tuple[object, object]:
+        return self.before, attribute(self.owner, self.name)
+
+    def as_change(self) -> Change:
+        return Change(self.owner, self.name, attributes(self.owner).get(self.name, MISSING))
+
+    @property
+    def description(self) -> str:
+        return f"{type(self.owner).__name__}.{self.name} (at {self.site})"
+
     def put_back(self) -> None:
+        involves_members = _involves_members(self)
         if self.own is not MISSING:
             set_attributes(self.owner, {self.name: self.own})
         elif self.name in attributes(self.owner):
             object.__delattr__(self.owner, self.name)
         note_change(self.owner, self.name)
+        if involves_members:
+            self.owner._watch_state.variable_places.pop(self.name, None)
+            note_change(self.owner, MEMBERS)
 
     def as_mode_change(self) -> ModeChange | None:
         now = attribute(self.owner, self.name)
-        is_traced = any(isinstance(leaf, _jax.Tracer) for leaf in jax.tree.leaves(now))
-        if not self.is_mode or is_traced or now is MISSING:
+        is_traced = any(isinstance(leaf, _jax.Tracer) for leaf in jax.tree.leaves(now, is_stateful))
+        if not self.is_mode or is_traced or now is MISSING or _involves_members(self):
             return None
         return ModeChange(weakref.ref(self.owner), self.name, now, self.was_read)
 
 
 class _Original(NamedTuple):
-    """A plain list, dict or set on a module, with a copy from when the function first read it."""
+    """A list, dict or set on a module, with a plain copy from when the function first met it."""
 
-    description: str
+    owner: HasWatchState
+    name: str
     container: Any
     before: Any
+
+    @property
+    def description(self) -> str:
+        kind = type(self.container).__name__
+        if self.owner is self.container:
+            return f"the members of a {kind}"
+        return f"the {kind} in {type(self.owner).__name__}.{self.name}"
 
     def has_changed(self) -> bool:
         if isinstance(self.container, set):  # a copy may have another order
             return self.container != self.before
-        return [*map(id, items_of(self.container))] != [*map(id, items_of(self.before))]
+        return [*map(id, items_of(_plain(self.container)))] != [*map(id, items_of(self.before))]
+
+    def states(self) -> tuple[object, object]:
+        return self.before, _plain(self.container)
+
+    def as_change(self) -> Change:
+        return Change(self.owner, self.name, _plain(self.container), self.container)
 
     def put_back(self) -> None:
         container = self.container
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(self.before)
+        # The methods of a `VarList` or a `VarDict` would take this for a change of the function's.
+        cls: Any = type(self.before if isinstance(container, Watched) else container)
+        cls.clear(container)
+        (cls.extend if isinstance(container, list) else cls.update)(container, self.before)
+        if isinstance(container, Watched):
+            note_change(container, MEMBERS)
+
+
+def _plain(container: Any) -> Any:
+    """What a container holds now, read in a way that is not watched."""
+    if isinstance(container, set):
+        return set(container)
+    pairs = contents(container)
+    return dict(pairs) if isinstance(container, dict) else [item for _, item in pairs]
+
+
+def _involves_members(change: _Assignment | _Original) -> bool:
+    return MemberSearch().holds_members(change.states())
+
+
+def _refusal(change: _Assignment | _Original, may_add: bool) -> TraceError:
+    if not _involves_members(change):
+        return changed_in_trace(change.description)
+    if not may_add:
+        return cannot_add(change.description)
+    return TraceError(
+        f"Cannot change {change.description} inside a transform: a function may add variables and "
+        "modules, but not remove them, or replace them with other weights, shapes or settings. "
+        "Assign the old variable's .value, or make this change before the call. For a cache of "
+        "another size, `del` the attribute or call init_cache before the call."
+    )
 
 
 class UndoingFrame(Frame):
@@ -126,6 +191,8 @@ class UndoingFrame(Frame):
         self.mode_changes: list[ModeChange] = []
         self._assignments: dict[tuple[int, str], _Assignment] = {}
         self._originals: dict[int, _Original] = {}
+        #: The ids of those that are put back like all others, but are no error.
+        self._accepted: set[int] = set()
 
     def is_local(self, born: int, home: object) -> bool:
         """Whether what was born then, under that trace, was made by the function itself."""
@@ -139,17 +206,20 @@ class UndoingFrame(Frame):
         value = known.value if known else MISSING if what == MEMBERS else attribute(owner, what)
         self.observations[id(owner), what] = Observation(owner, what, reading, value)
         if self.has_own_trace and known is None and what != MEMBERS:
-            self._copy_containers(value, f"{type(owner).__name__}.{what}")
+            self._copy_containers(value, owner, what)
 
-    def _copy_containers(self, value: object, name: str) -> None:
+    def _copy_containers(self, value: object, owner: HasWatchState, name: str) -> None:
         """They cannot refuse a change, so one is found and undone afterwards."""
         if not is_plain_container(value) and not isinstance(value, set):
             return
         for node, _, _ in walk(value, is_plain_container, kinds=(*NODES, set)):
             is_mutable = isinstance(node, list | dict | set) and not isinstance(node, Watched)
             if is_mutable and id(node) not in self._originals:
-                description = f"the {type(node).__name__} in {name}"
-                self._originals[id(node)] = _Original(description, node, copy.copy(node))
+                self._originals[id(node)] = _Original(owner, name, node, _plain(node))
+
+    def before_change(self, container: HasWatchState) -> None:
+        original = _Original(container, "items", container, _plain(container))
+        self._originals.setdefault(id(container), original)
 
     def has_set(self, owner: HasWatchState, what: str) -> bool:
         return (id(owner), what) in self._assignments
@@ -164,6 +234,35 @@ class UndoingFrame(Frame):
             site = f"{caller.f_code.co_filename}:{caller.f_lineno}"
             first = _Assignment(owner, name, own, attribute(owner, name), was_read, is_mode, site)
             self._assignments[key] = first
+
+    def accept_additions(self, result: object) -> Additions:
+        """Decide what is kept. It is called once the function has returned, within the frame."""
+        noted: list[_Assignment | _Original] = [*self._assignments.values()]
+        noted += self._originals.values()
+        changed = [change for change in noted if change.has_changed()] if self.may_add else []
+        kept, renewed, has_more = [], [], False
+        for change in changed:
+            found = compare(*change.states(), self._has_made)
+            if found is None:
+                raise _refusal(change, self.may_add)
+            has_more |= found.has_more
+            renewed += found.renewed
+            holders = [change.owner, jax.tree.leaves(result, is_stateful)] if found.renewed else []
+            if not are_dropped((old for _, old in found.renewed), holders):
+                raise _refusal(change, self.may_add)
+            if found.renewed and not found.has_more:
+                self._accepted.add(id(change))
+            elif not (isinstance(change, _Assignment) and change.as_mode_change()):
+                kept.append(change)
+        pass_values_on(renewed)
+        if not has_more:
+            return Additions([], renewed)
+        self._accepted.update(map(id, kept))
+        themselves = [(each.container, each.container) for each in self._originals.values()]
+        return Additions([change.as_change() for change in kept], renewed + themselves)
+
+    def _has_made(self, obj: HasWatchState) -> bool:
+        return self.is_local(obj._watch_state.born, obj._watch_state.home)
 
     def __exit__(self, *exc_info: object) -> None:
         outer_trace = self.outer_trace
@@ -183,15 +282,16 @@ class UndoingFrame(Frame):
         originals, self._originals = self._originals, {}
         refused = None
         for assignment in assignments.values():
-            if assignment.has_changed():
+            if assignment.has_changed() and id(assignment) not in self._accepted:
                 if (change := assignment.as_mode_change()) is not None:
                     self.mode_changes.append(change)
                 else:
-                    subject = f"{type(assignment.owner).__name__}.{assignment.name}"
-                    refused = refused or changed_in_trace(f"{subject} (at {assignment.site})")
+                    refused = refused or _refusal(assignment, self.may_add)
             assignment.put_back()
         for original in originals.values():
             if original.has_changed():
+                if id(original) not in self._accepted:
+                    refused = refused or _refusal(original, self.may_add)
                 original.put_back()
-                refused = refused or changed_in_trace(original.description)
+        self._accepted = set()
         return refused

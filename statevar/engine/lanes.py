@@ -12,6 +12,7 @@ from statevar._util.user_code import warn
 from statevar.cells import access
 from statevar.cells.cell import Binding, Cell, Layout
 from statevar.cells.frames import Frame
+from statevar.engine.nnx_records import is_nnx
 from statevar.errors import MismatchError, ShapeError, StateError, TraceError
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
@@ -191,4 +192,4 @@ def values_of_outer(result: PyTree, since: int) -> PyTree:
         return leaf
 
     holders = Variable, VarList, VarDict, VariableStack
-    return map_leaves(value, result, lambda node: isinstance(node, holders))
+    return map_leaves(value, result, lambda node: isinstance(node, holders) or is_nnx(node))

@@ -147,10 +147,14 @@ class Selection:
     Attributes:
         structured: Gives one result for each primal in the structure of a gradient. It keeps no
             variable alive.
+        nnx_objects: The unwrapped ones of which the function gets copies.
     """
 
-    def __init__(self, tree: PyTree) -> None:
-        self._tree = tree
+    nnx_objects: Sequence[Any] = ()
+
+    def __init__(self, tree: PyTree, fixed: PyTree = None) -> None:
+        """`fixed` has the function's other arguments."""
+        self._tree, self._fixed = tree, fixed
         self._structure = gradient_structure(tree)
         self.primals: list[Any] = []
         #: The place of each among the primals. A variable that occurs twice has one place.
@@ -190,8 +194,8 @@ class Selection:
                     f"{aval.dtype}. Leave it out, or give it a floating dtype."
                 )
 
-    def install(self, frame: TraceFrame, tracers: Sequence[jax.Array]) -> PyTree:
-        """Put the tracers into the variables, and give `tree` with the others in its arrays."""
+    def install(self, frame: TraceFrame, tracers: Sequence[jax.Array]) -> tuple[PyTree, PyTree]:
+        """Put the tracers into the variables. Gives `tree` with the others in it, and `fixed`."""
         values = {cell: tracers[place] for cell, place in self._cells.items()}
         for view, place in self._views.values():
             cell = view._differentiated_cell()
@@ -202,11 +206,12 @@ class Selection:
 
         taken = {*self._cells.values(), *(place for _, place in self._views.values())}
         if len(taken) == len(tracers):
-            return self._tree
+            return self._tree, self._fixed
         arrays = (tracer for place, tracer in enumerate(tracers) if place not in taken)
-        return trees.map_leaves(
+        tree = trees.map_leaves(
             lambda leaf: leaf if is_stateful(leaf) else next(arrays), self._tree, is_stateful
         )
+        return tree, self._fixed
 
     def flattened(self, given: PyTree, subject: str) -> list[jax.Array]:
         """The inverse of `structured`. Tangents given twice for one variable must be the same."""

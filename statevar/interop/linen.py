@@ -17,7 +17,7 @@ from flax.core import DenyList, meta
 from statevar._compat import pickled_as
 from statevar._util.attributes import MISSING, attribute
 from statevar._util.trees import PyTree
-from statevar.cells.watch import changed_in_trace, may_change, setting_mode
+from statevar.cells.watch import setting_mode
 from statevar.engine.arguments import Args, Kwargs
 from statevar.engine.selection import is_variable
 from statevar.errors import StateError
@@ -34,6 +34,7 @@ from statevar.models.interception import (
     report_sown,
 )
 from statevar.state.arraylike import unwrap
+from statevar.state.module import require_settable
 from statevar.state.random import RandomState
 from statevar.state.stored import assign_all
 from statevar.state.variable import TrainVar, Variable
@@ -109,8 +110,8 @@ class LinenModule(FlaxWrapper):
             old = attribute(self, name)
             writes: dict[Variable, Any] = {}
             tree = _absorbed(value, old, old, name, writes)
-            if tree is not old and not may_change(self):
-                raise changed_in_trace(f"which variables the collection {name!r} has")
+            if tree is not old:
+                require_settable(self, name, tree)
             assign_all(writes)
             if tree is not old:
                 super().__setattr__(name, tree)
@@ -190,8 +191,8 @@ class LinenModule(FlaxWrapper):
             tree = _absorbed(values, trees[name], given[name], name, writes)
             if tree is not trees[name]:
                 grown[name] = tree
-        if grown and not may_change(self):
-            raise changed_in_trace(f"which variables the collection {next(iter(grown))!r} has")
+        for name, tree in grown.items():
+            require_settable(self, name, tree)
         assign_all(writes)
         for name, tree in grown.items():
             super().__setattr__(name, tree)

@@ -26,7 +26,7 @@ from statevar._util.dtypes import plain_numbers
 from statevar._util.settings_key import is_same_setting
 from statevar.cells import access
 from statevar.cells.cell import Cell
-from statevar.cells.watch import changed_in_trace, setting_mode
+from statevar.cells.watch import setting_mode
 from statevar.errors import StateError
 from statevar.graph.callables import Function
 from statevar.graph.paths import Graph, join
@@ -42,7 +42,7 @@ from statevar.interop.nested import (
 from statevar.interop.nnx_observed import OBSERVED_AS, Observed, is_sown, observed_class
 from statevar.interop.nnx_variables import description, exported, imported, is_array, raw_value
 from statevar.models.interception import interceptors
-from statevar.state.module import Module, fill_module, may_set
+from statevar.state.module import Module, fill_module, require_settable
 from statevar.state.stored import assign_all
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
@@ -317,8 +317,7 @@ class Bridge:
         for layer in self._layers:
             changes += self._changes(*layer)
         for mirror, name, new in changes:
-            if not may_set(mirror, name, new):
-                raise changed_in_trace(f"{type(mirror).__name__}.{name}")
+            require_settable(mirror, name, new)
         assign_all(self._writes)
         for mirror, name, new in changes:
             if isinstance(attribute(mirror, name), Variable) or new is MISSING:

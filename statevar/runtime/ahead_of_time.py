@@ -51,7 +51,7 @@ class LoweredCall:
         """Whether the function has a parameter for each of these."""
         return self._count < len(self.bound) + len(args) <= len(parameter_names(self._fn))
 
-    def arrays_of(self, args: Args, kwargs: Kwargs) -> list[object] | None:
+    def split_of(self, args: Args, kwargs: Kwargs) -> Split | None:
         """None for any other call. As in JAX, static arguments may be left out."""
         given = [*self.bound, *args]
         if len(given) + len(self._static) == self._count:
@@ -61,7 +61,7 @@ class LoweredCall:
         if len(given) != self._count or any(x is MISSING for x in keywords.values()):
             return None
         split = self._split(tuple(given), keywords)
-        return split.arrays if split.key_without_arrays([]) == self._key else None
+        return split if split.key_without_arrays([]) == self._key else None
 
 
 class Traced(jax.stages.Traced):
@@ -109,8 +109,8 @@ class Compiled(jax.stages.Compiled):
         return getattr(object.__getattribute__(self, "_of_jax"), name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays = self._lowered_call.arrays_of(args, kwargs)
-        if arrays is None:
+        split = self._lowered_call.split_of(args, kwargs)
+        if split is None:
             if (
                 kwargs
                 or len(args) != len(jax.tree.leaves(self.args_info))
@@ -139,4 +139,4 @@ class Compiled(jax.stages.Compiled):
                 f"This function was compiled for a model that has changed since: {reason.text}. "
                 "Call lower() and compile() again, or call the jitted function."
             )
-        return self._trace.build(self._program.run(arrays))
+        return self._trace.finish(self._program.run(split.arrays), split.nnx_objects)

@@ -13,7 +13,7 @@ from statevar import _jax
 from statevar.cells.cell import Cell
 from statevar.cells.frames import binding_of, note_in_place
 from statevar.cells.watch_state import HasWatchState
-from statevar.engine.arguments import Split
+from statevar.engine.arguments import Args, Kwargs, Split
 from statevar.engine.capture import Staged, StagingFrame, commit, named, read_all, stage
 from statevar.engine.changes import ModeChange, change_modes
 from statevar.graph.callables import Function, Recipe, function_name
@@ -21,7 +21,7 @@ from statevar.guards import Guards, Reason, accepting_own_changes, taking_notes
 from statevar.runtime import verification
 from statevar.runtime.callbacks import watching_callbacks
 from statevar.runtime.executable import StaleConfig
-from statevar.runtime.jit_options import JitOptions, argument_shardings, as_placed
+from statevar.runtime.jit_options import JitOptions, argument_shardings, as_placed, donated_arrays
 from statevar.runtime.program import Program
 from statevar.runtime.settings import settings
 
@@ -34,8 +34,9 @@ class CachedTrace:
 
     Attributes:
         config: JAX's configuration when it was traced.
-        build: Makes the function's result from its output arrays.
+        build: Makes the function's result from its output arrays. See also `finish`.
         is_reusable: False if it involves something that belongs to an enclosing trace.
+        is_lasting: False too if it adds to a module, which the next call then finds changed.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class CachedTrace:
         """`held` has the objects in the cache key, and gains the others that a call needs alive."""
         self.program: Program | None = None
         self._name = function_name(recipe.fn)
-        frame = StagingFrame()
+        frame = StagingFrame(may_add=True)
         is_watching = recipe.options.get("watch")
         is_watching = settings.watch if is_watching is None else bool(is_watching)
         with accepting_own_changes(), taking_notes(is_watching) as notebook:
@@ -63,7 +64,7 @@ class CachedTrace:
 
         blueprint = self.staged.blueprint
         self.build: Function = blueprint.build if blueprint.steps else blueprint.unflatten
-        self.returns_none = blueprint.tree == jax.tree.structure(None)
+        self.returns_none = blueprint.tree == jax.tree.structure(None) and not blueprint.steps
         if self.staged.mode_changes:
             self.build = functools.partial(_with_modes, self.staged.mode_changes, self.build)
             self.returns_none = False
@@ -84,11 +85,19 @@ class CachedTrace:
             self.guards.replay()
         used = [*held, *frame.types, *(observation.owner for observation in observations)]
         self.is_reusable = not any(map(_belongs_to_a_trace, (*used, *self.staged.closure)))
+        self.is_lasting = self.is_reusable and blueprint.changes is None
+
+    def finish(self, outputs: Sequence[object], nnx_objects: Sequence[object]) -> Any:
+        """`build`, for a call that may have unwrapped NNX objects among its arguments."""
+        if not nnx_objects:
+            return self.build(outputs)
+        change_modes(self.staged.mode_changes)
+        return self.staged.blueprint.build(outputs, originals=nnx_objects)
 
     def verify(self, recipe: Recipe, split: Split) -> None:
         """Raise unless the function, traced again, computes the same."""
         with accepting_own_changes(), taking_notes(is_watching=True):
-            staged, _ = stage_call(recipe, split, StagingFrame())
+            staged, _ = stage_call(recipe, split, StagingFrame(may_add=True))
         if self._outline is not None:
             verification.require_same(self._outline, verification.outline(staged), self._name)
 
@@ -148,12 +157,20 @@ class CachedTrace:
         return outputs
 
 
+def call_with(fn: Function, arguments: tuple[Args, list[Kwargs]]) -> object:
+    """Each keyword has a dict of its own, since JAX would sort those of one dict."""
+    args, keywords = arguments
+    return fn(*args, **dict(keyword.popitem() for keyword in keywords))
+
+
 def stage_call(recipe: Recipe, split: Split, frame: StagingFrame) -> tuple[Staged, list[object]]:
     """Trace a jitted function. `split` has its arguments, and a dict for each keyword."""
 
     def call(*arrays: jax.Array) -> object:
-        args, keywords = split.join(arrays)
-        return recipe.fn(*args, **dict(keyword.popitem() for keyword in keywords))
+        arguments, frame.copies = split.lend(arrays)
+        if frame.copies is not None:
+            frame.copies.spent = {id(arrays[number]) for number in donated_arrays(recipe, split)}
+        return call_with(recipe.fn, arguments)
 
     call.__name__ = function_name(recipe.fn)
     in_shardings = argument_shardings(split, recipe.options.get("in_shardings"))

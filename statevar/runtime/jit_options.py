@@ -51,12 +51,12 @@ class JitOptions:
 
     @staticmethod
     def of(recipe: Recipe, split: Split, result: Blueprint) -> JitOptions:
-        _, fn, options = recipe
-        of_leaves = entry_for_each_leaf(options.get("out_shardings"), result.tree, "out_shardings")
+        options = recipe.options
+        given = entry_for_each_leaf(options.get("out_shardings"), result.structure, "out_shardings")
         return JitOptions(
             tuple(argument_shardings(split, options.get("in_shardings"))),
-            tuple(of_leaves[leaf] for leaf in result.leaf_of),
-            _donated_arrays(split, chosen_arguments(fn, options, "donate")),
+            tuple(given[leaf] if leaf < len(given) else None for leaf in result.leaf_of),
+            donated_arrays(recipe, split),
             tuple((name, options[name]) for name in ("keep_unused", "inline") if name in options),
             tuple((options.get("compiler_options") or {}).items()),
         )
@@ -73,7 +73,8 @@ class JitOptions:
         return {**dict(self.flags), "compiler_options": dict(self.compiler_options) or None}
 
 
-def _donated_arrays(split: Split, chosen: Chosen) -> tuple[int, ...]:
+def donated_arrays(recipe: Recipe, split: Split) -> tuple[int, ...]:
+    chosen = chosen_arguments(recipe.fn, recipe.options, "donate")
     # With each leaf replaced by its number, the structure says which argument a leaf is part of.
     args, keywords = split.tree.unflatten(range(len(split.leaves)))
     donated = [keyword for keyword in keywords if not chosen.names.isdisjoint(keyword)]
@@ -94,7 +95,7 @@ def argument_shardings(split: Split, given: PyTree) -> list[Sharding | None]:
         if len(given) == is_static.count(False):
             entries = iter(given)
             given = tuple(None if static else next(entries) for static in is_static)
-    shardings = entry_for_each_leaf((given, None), split.tree, "in_shardings")
+    shardings = entry_for_each_leaf((given, None), split.structure, "in_shardings")
     return [shardings[place] for place in split.places]
 
 

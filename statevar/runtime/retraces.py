@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Hashable
+import weakref
+from collections.abc import Callable, Hashable
 
 from statevar import _jax
 from statevar._util.user_code import warn
@@ -35,6 +36,9 @@ class Retraces:
         self._serves_many_functions = serves_many_functions
         self._has_warned = False
         self._named_as_large: set[str] = set()
+        #: The model that the latest traces have changed, and how many have.
+        self._changed: Callable[[], object] = lambda: None
+        self._changes = 0
 
     def note_cost(self, name: str, count: int, largest: str) -> None:
         """`count` is how many objects a new trace has compared at each call."""
@@ -45,6 +49,19 @@ class Retraces:
                 f"changed, most of all in {largest}, and that is slow. Compute what the function "
                 "needs from them, such as a JAX array, once before the call. If they never change, "
                 "turn this off with sv.jit(..., watch=False) or sv.configure(watch=False)."
+            )
+
+    def note_change(self, name: str, model: object) -> None:
+        """A new trace changes a model, so that the next call will need another."""
+        if self._changed() is not model:  # many models may each need one such call
+            self._changed, self._changes = weakref.ref(model), 0
+        self._changes += 1
+        if self._changes == _WARN_AT:
+            warn(
+                f"{name} has been traced {_WARN_AT} times, since each of these calls added to a "
+                "model, or changed a Python attribute of an NNX object. The results are right, but "
+                "each trace is slow. Make variables only once, and keep what changes in them.",
+                RetraceWarning,
             )
 
     def note_drop(self, key: Hashable, reason: Reason | None) -> None:

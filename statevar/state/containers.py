@@ -12,7 +12,7 @@ from statevar._compat import reduction
 from statevar.cells import plain_jax
 from statevar.cells.access import all_or_nothing
 from statevar.cells.frames import innermost
-from statevar.cells.watch import changed_in_trace, may_change, note_change, note_read
+from statevar.cells.watch import cannot_add, may_change, note_change, note_read, undoing_frame
 from statevar.cells.watch_state import MEMBERS, Watched, WatchState
 from statevar.errors import StateError
 from statevar.state.variable import Variable
@@ -36,18 +36,27 @@ def _reads(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _changes(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method` of `list` or `dict`, refused inside a transform and announced outside."""
+    """`method` of `list` or `dict`, announcing the change to traces."""
 
     def changing(self: Watched, *args: Any, **kwargs: Any) -> Any:
-        if not may_change(self):
-            raise changed_in_trace(f"the members of a {type(self).__name__}")
+        _before_change(self)
         try:
             return method(self, *args, **kwargs)
         finally:
             note_change(self, MEMBERS)
-            plain_jax.after_new_attribute(self, MEMBERS)
+            if may_change(self):
+                plain_jax.after_new_attribute(self, MEMBERS)
 
     return _in_place_of(method, changing)
+
+
+def _before_change(container: Watched) -> None:
+    if not may_change(container):
+        frame = undoing_frame()
+        if frame is None or not frame.may_add:
+            raise cannot_add(f"the members of a {type(container).__name__}")
+        note_read(container, MEMBERS)
+        frame.before_change(container)
 
 
 def _admitted(container: Watched, key: object, item: object) -> Variable:
@@ -205,8 +214,8 @@ class VarDict(dict[Any, Variable], Watched):
                 added[key] = _admitted(self, key, value)
             elif value is not self[key]:
                 assigned[key] = _assignment(self[key], value, self.values())
-        if added and not may_change(self):
-            raise changed_in_trace(f"the members of a {type(self).__name__}")
+        if added:
+            _before_change(self)
         with all_or_nothing():
             for key, value in assigned.items():
                 self[key].value = value

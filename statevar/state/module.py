@@ -25,6 +25,7 @@ from statevar._util.user_code import is_users
 from statevar.cells import plain_jax
 from statevar.cells.frames import Frame, innermost
 from statevar.cells.watch import (
+    cannot_add,
     changed_in_trace,
     may_change,
     note_change,
@@ -123,8 +124,11 @@ class Module(Watched):
             _rebind(self, name, old, value)
         elif not _changes_nothing(old, value):
             _allow_for_now(self, name, value)
-            object.__setattr__(self, name, value)
-            note_change(self, name)
+            if _holds_members(old, value):
+                _rebind(self, name, old, value)
+            else:
+                object.__setattr__(self, name, value)
+                note_change(self, name)
 
     # Set apart so that type checkers go on checking the attributes of subclasses.
     if not TYPE_CHECKING:
@@ -244,23 +248,32 @@ def _fill_cached_property(
     _note_rebinding(module, name, None, value)
 
 
-def may_set(module: Module, name: str, value: object) -> bool:
-    """Whether an attribute may take this value here, for good or until the function returns."""
-    return may_change(module) or _undoing_frame(module, name, value) is not None
+def require_settable(module: Module, name: str, value: object) -> None:
+    """Raise unless an attribute may take this value here, for good or until the function ends."""
+    if not may_change(module):
+        _undoing_frame(module, name, value)
 
 
-def _undoing_frame(module: Module, name: str, value: object) -> Frame | None:
-    old = attribute(module, name)
+def _undoing_frame(module: Module, name: str, value: object) -> Frame:
+    old, frame, subject = (
+        attribute(module, name),
+        undoing_frame(),
+        f"{type(module).__name__}.{name}",
+    )
+    if _holds_members(old, value) and (frame is None or not frame.may_add):
+        raise cannot_add(subject)
     # After `self.table += 1` the array has changed in place, and there is nothing to put back.
-    is_plain = value is not old and not MemberSearch().holds_members([old, value])
-    return undoing_frame() if is_plain and name != "__class__" else None
+    if frame is None or value is old or name == "__class__":
+        raise changed_in_trace(subject)
+    return frame
+
+
+def _holds_members(*values: object) -> bool:
+    return MemberSearch().holds_members(values)
 
 
 def _allow_for_now(module: Module, name: str, value: object) -> None:
-    frame = _undoing_frame(module, name, value)
-    if frame is None:
-        raise changed_in_trace(f"{type(module).__name__}.{name}")
-    frame.before_assignment(module, name)
+    _undoing_frame(module, name, value).before_assignment(module, name)
 
 
 def _rebind(module: Module, name: str, old: object, value: Any) -> None:

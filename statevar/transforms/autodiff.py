@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from statevar import _jax
-from statevar._util.trees import PyTree, flatten, is_stateful
+from statevar._util.trees import PyTree, Stateful, flatten, is_stateful
 from statevar._util.user_code import warn
 from statevar.cells.cell import Cell
 from statevar.cells.frames import RuleBarrier
 from statevar.engine.arguments import Args, Kwargs, as_tuple
-from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import TraceFrame, commit, with_type_of
-from statevar.engine.selection import Selection, check_target
+from statevar.engine.nnx_records import is_nnx, nnx_classes
+from statevar.engine.nnx_selection import select
+from statevar.engine.selection import check_target
 from statevar.graph.callables import Function, Recipe
 from statevar.graph.paths import Target
 from statevar.state.arraylike import values_in
@@ -42,6 +43,8 @@ def _values(tree: PyTree) -> PyTree:
 
 
 class _GradientFrame(TraceFrame):
+    may_add = True
+
     def __init__(self, differentiated: set[Cell]) -> None:
         super().__init__()
         self._differentiated = differentiated
@@ -56,19 +59,26 @@ class _GradientFrame(TraceFrame):
 
 
 class _Run:
-    """One differentiation of `fn(tree)` with respect to the arrays and variables in `tree`."""
+    """One differentiation of `fn(tree, fixed)` by the arrays and variables in `tree`."""
 
     returns_value = False
 
-    def __init__(self, fn: Callable[[PyTree], Any], tree: PyTree, has_aux: bool) -> None:
+    def __init__(
+        self,
+        fn: Callable[[PyTree, PyTree], Any],
+        tree: PyTree,
+        has_aux: bool,
+        fixed: PyTree = None,
+        allow_int: bool = False,
+    ) -> None:
         self._fn, self.has_aux = fn, has_aux
-        self.selection = Selection(tree)
+        self.selection = select(tree, fixed, allow_int)
         self._frame = _GradientFrame(set(self.selection.cells()))
         self._written: list[Cell] = []
 
     def _pure(self, primals: Sequence[jax.Array]) -> tuple[PyTree, _Carried]:
         with self._frame as frame:
-            result = self._fn(self.selection.install(frame, primals))
+            result = self._fn(*self.selection.install(frame, primals))
             if self.has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(
                     f"With has_aux=True the function must return (output, aux), but got {result!r}."
@@ -77,10 +87,10 @@ class _Run:
             output = _values(output)
             _, self.output_structure = flatten(output, ())
             # Only tracers need to pass through JAX; as in `jax.grad`, aux may hold anything else.
-            leaves, self._aux_structure = flatten(aux)
+            leaves, self._aux_structure = flatten(aux, (Stateful, *nnx_classes()))
             self._aux_leaves = [None if _is_traced(leaf) else leaf for leaf in leaves]
             traced = [leaf if _is_traced(leaf) else None for leaf in leaves]
-            arrays, self._blueprint, self._outer = take_apart(traced, frame.opened)
+            arrays, self._blueprint, self._outer = frame.take_apart(traced)
             writes = frame.writes()
         self._written = list(writes)
         value = jax.tree.leaves(output) if self.returns_value else []
@@ -99,12 +109,13 @@ class _Run:
         """Commit the writes, and give the function's aux."""
         values, arrays, _ = carried
         commit(dict(zip(self._written, values, strict=True)))
-        pairs = zip(self._aux_leaves, self._blueprint.build(arrays), strict=True)
+        traced = self._blueprint.build(arrays, originals=self.selection.nnx_objects)
+        pairs = zip(self._aux_leaves, traced, strict=True)
         return self._aux_structure.unflatten([new if old is None else old for old, new in pairs])
 
 
 def _is_traced(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array) or is_stateful(leaf)
+    return isinstance(leaf, jax.Array) or is_stateful(leaf) or is_nnx(leaf)
 
 
 class _Call(_Run):
@@ -127,13 +138,16 @@ class _Call(_Run):
             check_target(wrt)
         _warn_of_shared_arguments(args, kwargs, positions)
 
-        def call(tree: PyTree) -> object:
-            _, differentiated = tree
-            replaced = dict(zip(positions, differentiated, strict=True))
-            return fn(*[replaced.get(i, arg) for i, arg in enumerate(args)], **kwargs)
+        def call(tree: PyTree, fixed: tuple[dict[int, Any], Kwargs]) -> object:
+            (_, differentiated), (others, keywords) = tree, fixed
+            by_position = others | dict(zip(positions, differentiated, strict=True))
+            return fn(*[by_position[i] for i in range(len(args))], **keywords)
 
-        super().__init__(call, (wrt, tuple(args[i] for i in positions)), options["has_aux"])
-        if not options.get("allow_int"):
+        tree = wrt, tuple(args[i] for i in positions)
+        others = {i: arg for i, arg in enumerate(args) if i not in positions}
+        allow_int = bool(options.get("allow_int"))
+        super().__init__(call, tree, options["has_aux"], (others, kwargs), allow_int)
+        if not allow_int:
             self.selection.require_inexact()
 
     def structured(self, results: Sequence[object]) -> PyTree:
@@ -167,9 +181,8 @@ def _positions(argnums: Argnums, count: int) -> tuple[int, ...]:
 
 def _warn_of_shared_arguments(args: Args, kwargs: Kwargs, positions: Sequence[int]) -> None:
     """JAX would treat the two as copies, but variables are passed by reference."""
-    chosen = {
-        id(x) for x in jax.tree.leaves([args[i] for i in positions], is_stateful) if is_stateful(x)
-    }
+    leaves, _ = flatten([args[i] for i in positions], (Stateful, *nnx_classes()))
+    chosen = set(map(id, filter(is_stateful, leaves)))
     if not chosen:
         return
     fixed = [arg for i, arg in enumerate(args) if i not in positions] + list(kwargs.values())
@@ -397,7 +410,7 @@ def jvp(
     """
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("The primals and tangents of sv.jvp must be tuples or lists.")
-    run = _Run(lambda args: fun(*args), tuple(primals), has_aux)
+    run = _Run(lambda args, _: fun(*args), tuple(primals), has_aux)
     given = run.selection.flattened(tuple(tangents), "tangents")
     flat = list(map(_varying_like, given, run.selection.primals))
     output, tangent, carried = run.apply(lambda f, p: jax.jvp(f, (p,), (flat,), has_aux=True))
@@ -421,7 +434,7 @@ def vjp(fun: Function, *primals: PyTree, has_aux: bool = False) -> tuple[PyTree,
         >>> print(square, *pullback(1.0))
         9.0 6.0
     """
-    run = _Run(lambda args: fun(*args), primals, has_aux)
+    run = _Run(lambda args, _: fun(*args), primals, has_aux)
     output, pull, carried = run.apply(lambda f, p: jax.vjp(f, p, has_aux=True))
     output, aux = run.in_order(output), run.finish(carried)
     structured = run.selection.structured  # the pullback must keep no variable alive

@@ -26,6 +26,7 @@ from statevar.engine.lanes import (
     splitting,
     values_of_outer,
 )
+from statevar.engine.nnx_graphs import cannot_keep
 from statevar.engine.recordings import Recording
 from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.callables import Function, Recipe, is_method
@@ -85,7 +86,7 @@ def vmap(
     def run(*args: object, **kwargs: object) -> PyTree:
         split = Split(mark_static(args, kwargs, is_method=has_self))
         # As in JAX, keyword arguments are mapped over axis 0.
-        leaf_axes = entry_for_each_leaf((in_axes, 0), split.tree, "in_axes")
+        leaf_axes = entry_for_each_leaf((in_axes, 0), split.structure, "in_axes")
         with splitting(_mapped_variables(mapped, split.leaves, leaf_axes)) as cell_axes:
             return _Call(fun, split, leaf_axes, cell_axes, out_axes).run(
                 axis_size,
@@ -110,6 +111,7 @@ class _Call:
         out_axes: PyTree,
     ) -> None:
         self._fun, self._split, self._out_axes = fun, split, out_axes
+        self._leaf_axes = leaf_axes
         self._frame = _LaneFrame()
         #: The axis of each cell that is mapped, and of each such array by its number.
         self._cell_axes = cell_axes
@@ -138,6 +140,8 @@ class _Call:
             results.append(same if axis is None else jnp.moveaxis(each, 0, axis) if axis else each)
         count = len(self._written)
         commit(dict(zip(self._written, results, strict=False)))
+        self._split.write_back(dict(zip(self._nnx_written, results[count:], strict=False)))
+        count += len(self._nnx_written)
         return self._blueprint.build(results[count:], self._result_axes[count:])
 
     def _lane(self, index: jax.Array, inputs: list[jax.Array]) -> tuple[PyTree, PyTree]:
@@ -148,22 +152,30 @@ class _Call:
             frame.lane = index
             for (cell, axis), value in zip(self._cell_axes.items(), inputs, strict=False):
                 frame.substitute(cell, value, access.typed(cell).layout.without_axis(axis))
-            args, kwargs = self._split.join(arrays)
+            (args, kwargs), copies = self._split.lend(arrays)
             result = values_of_outer(self._fun(*args, **kwargs), frame.opened)
+            nnx_writes = {} if copies is None else copies.written("a vmap", but=result)
+            for place, value in nnx_writes.items():
+                is_shared = self._leaf_axes[place] is None
+                if copies and is_shared and _jax.differs_by_lane(value, frame.trace):
+                    what = f"a different value from each lane in {copies.name_of_leaf(place)}"
+                    raise cannot_keep(what, "a vmap whose lanes share it")
             outputs, self._blueprint, self._outer = take_apart(result, frame.opened)
             writes, loose = frame.writes(), self._blueprint.loose
             differing = [i for i in loose if _jax.differs_by_lane(outputs[i], frame.trace)]
             refuse_loose_arrays(loose[i] for i in differing)
 
-        self._written = list(writes)
+        self._written, self._nnx_written = list(writes), list(nnx_writes)
         self._result_axes = [
             cell.stack_lanes() if isinstance(cell, Recording) else self._cell_axes.get(cell)
             for cell in writes
         ]
-        leaf_axes = entry_for_each_leaf(self._out_axes, self._blueprint.tree, "out_axes")
+        self._result_axes += [self._leaf_axes[place] for place in nnx_writes]
+        leaf_axes = entry_for_each_leaf(self._out_axes, self._blueprint.structure, "out_axes")
         for number, leaf in enumerate(self._blueprint.leaf_of):
             self._result_axes.append(None if number in loose else leaf_axes[leaf])
-        pairs = list(zip((*writes.values(), *outputs), self._result_axes, strict=True))
+        results = *writes.values(), *nnx_writes.values(), *outputs
+        pairs = list(zip(results, self._result_axes, strict=True))
         stacked = [None if axis is None else array for array, axis in pairs]
         shared = [array if axis is None else None for array, axis in pairs]
         return stacked, shared

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from statevar import _jax
-from statevar._util.trees import PyTree, is_stateful
+from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.access import all_or_nothing
 from statevar.cells.cell import Cell
@@ -19,6 +19,7 @@ from statevar.cells.convert import is_numeric, type_name
 from statevar.engine.arguments import Split
 from statevar.engine.capture import Staged, commit, read_all, stage, with_type_of
 from statevar.engine.changes import refuse_mode_changes
+from statevar.engine.nnx_graphs import NnxStructure
 from statevar.engine.recordings import refuse_recordings
 from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function
@@ -27,6 +28,8 @@ from statevar.transforms.jit import compiled_by_function
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 R = TypeVar("R")
+
+_PERHAPS = "a branch, which may not be taken"
 
 
 @api_boundary
@@ -85,7 +88,8 @@ def _choose(
             return branches[min(max(index, 0), len(branches) - 1)](*operands)
 
     split = Split(operands).check("operand")
-    staged, results = zip(*[_stage_branch(branch, split) for branch in branches], strict=True)
+    traced = [_stage_branch(branch, split) for branch in branches]
+    staged, results = [each.staged for each in traced], [each.result for each in traced]
     _check_results(results)
     # Every branch must give a value for all that any branch writes, if only the old one.
     types = _written_types(staged)
@@ -94,9 +98,13 @@ def _choose(
     for branch in staged:
         needed += branch.reads
     values = read_all(needed)
+    nnx_places = {place: None for each in traced for place in each.nnx_written}
+    count = len(results[0].places)
 
-    def pure(branch: Staged) -> tuple[list[jax.Array], list[jax.Array]]:
-        writes, outputs = branch(values, split.arrays)
+    def pure(branch: _Branch) -> tuple[list[jax.Array], list[jax.Array], list[jax.Array]]:
+        writes, outputs = branch.staged(values, split.arrays)
+        nnx_writes = dict(zip(branch.nnx_written, outputs[count:], strict=True))
+        outputs = outputs[:count]
         # JAX wants one type from all branches, so each result takes on the sharding of the others.
         for other in staged:
             outputs = [*map(with_type_of, outputs, other.out_avals)]
@@ -104,40 +112,52 @@ def _choose(
         for cell, avals in types.items():
             value = writes[cell] if cell in writes else values[cell]
             state.append(functools.reduce(with_type_of, avals, value))
-        return state, outputs
+        return state, [nnx_writes.get(place, split.leaves[place]) for place in nnx_places], outputs
 
-    calls = [functools.partial(pure, branch) for branch in staged]
+    calls = [functools.partial(pure, branch) for branch in traced]
     if transform == "cond":
-        state, outputs = jax.lax.cond(selector, calls[1], calls[0])
+        state, nnx_state, outputs = jax.lax.cond(selector, calls[1], calls[0])
     else:
-        state, outputs = jax.lax.switch(selector, calls)
+        state, nnx_state, outputs = jax.lax.switch(selector, calls)
     commit(dict(zip(types, state, strict=True)))
-    return results[0].join(outputs)
+    split.write_back(dict(zip(nnx_places, nnx_state, strict=True)))
+    structure = results[0].structure
+    if not isinstance(structure, NnxStructure):
+        return results[0].join(outputs)
+    structure.keep_originals_of([result.structure for result in results])
+    return structure.unflatten(results[0].leaves_with(outputs), split.nnx_objects)
 
 
-def _stage_branch(branch: Function, operands: Split) -> tuple[Staged, Split]:
-    """The branch, and its result without the arrays, which must not outlive the trace."""
-    results = []
+class _Branch(NamedTuple):
+    staged: Staged
+    #: Without its arrays, which must not outlive the trace.
+    result: Split
+    #: The operands' leaves in unwrapped NNX objects that it writes. Their values follow the result.
+    nnx_written: list[int]
+
+
+def _stage_branch(branch: Function, operands: Split) -> _Branch:
+    found = []
 
     def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-        result = Split(branch(*operands.join(arrays)))
-        results.append(result)
-        outputs, result.arrays = tuple(result.arrays), []
-        result.leaves = [leaf if is_stateful(leaf) else None for leaf in result.leaves]
-        return outputs
+        given, copies = operands.lend(arrays)
+        result = Split(branch(*given), copies)
+        written = {} if copies is None else copies.written(_PERHAPS)
+        found.append((result, list(written)))
+        return *result.take_arrays(), *written.values()
 
     staged, _ = stage(run, operands.arrays)
-    refuse_mode_changes(staged.mode_changes, "a branch, which may not be taken")
-    refuse_recordings(staged.writes, "a branch, which may not be taken")
-    return staged, results[0]
+    refuse_mode_changes(staged.mode_changes, _PERHAPS)
+    refuse_recordings(staged.writes, _PERHAPS)
+    return _Branch(staged, *found[0])
 
 
 def _check_results(results: Sequence[Split]) -> None:
     for result in results:
-        if result.tree != results[0].tree:
+        if not result.has_structure_of(results[0]):
             raise TypeError(
-                f"All branches must return the same structure, but got {results[0].tree} "
-                f"and {result.tree}."
+                f"All branches must return the same structure, but got {results[0].describe()} "
+                f"and {result.describe()}."
             )
         for first, other in zip(results[0].leaves, result.leaves, strict=True):
             if first is not other:

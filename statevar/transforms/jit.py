@@ -26,7 +26,7 @@ from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe, is_method
 from statevar.guards import Reason
 from statevar.runtime.ahead_of_time import LoweredCall, Traced
-from statevar.runtime.cached_trace import CachedTrace, stage_call
+from statevar.runtime.cached_trace import CachedTrace, call_with, stage_call
 from statevar.runtime.executable import StaleConfig
 from statevar.runtime.jit_options import chosen_arguments
 from statevar.runtime.retraces import Retraces
@@ -68,8 +68,9 @@ class Jitted(Transformed, Generic[P, R]):
         try:
             key: Hashable = ()
             arrays: Sequence[object] = ()
+            nnx_objects: Sequence[object] = ()
             if args or kwargs:
-                key, arrays = self._signature(args, kwargs, [])
+                key, arrays, nnx_objects = self._signature(args, kwargs, [])
             if _open_frame() is None and current_trace() is EAGER and not settings.verify:
                 traces = self._traces.get(key)
                 if traces:
@@ -79,6 +80,8 @@ class Jitted(Transformed, Generic[P, R]):
                     if program is not None and (is_current or guards.hold_outside_frames()):
                         try:
                             outputs = program.run(arrays)
+                            if nnx_objects:
+                                return trace.finish(outputs, nnx_objects)
                             return None if trace.returns_none else trace.build(outputs)  # type: ignore[return-value]
                         except StaleConfig:
                             pass
@@ -93,17 +96,17 @@ class Jitted(Transformed, Generic[P, R]):
     @api_boundary
     def _raise_at_its_line(self, args: Args, kwargs: Kwargs) -> None:
         """As `jax.jit` does under `jax.debug_nans`, run the function again without compiling."""
-        leaves = jax.tree.leaves((args, kwargs), is_stateful)
+        split = self._split(args, kwargs)
         was_donated = any(
             isinstance(x, jax.Array) and not isinstance(x, _jax.Tracer) and x.is_deleted()
-            for x in leaves
+            for x in split.arrays
         )
         if _jax.is_staging() or _jax.jit_is_disabled() or was_donated:
             return
         try:
             # A loop shows the line in its body only if it runs in Python.
             with Frame(), jax.disable_jit(self._serves_many_functions):
-                self.recipe.fn(*args, **kwargs)
+                call_with(self.recipe.fn, split.join(split.arrays))
         except FloatingPointError as error:
             raise error from error.__cause__
         except StateError:  # not all that can be staged can run eagerly
@@ -114,8 +117,8 @@ class Jitted(Transformed, Generic[P, R]):
 
     def _signature(
         self, args: Args, kwargs: Kwargs, held: list[object]
-    ) -> tuple[Hashable, list[object]]:
-        """The cache key and the arrays of a call. Most calls need no pytree flattened."""
+    ) -> tuple[Hashable, list[object], Sequence[object]]:
+        """A call's cache key, arrays and NNX objects. Most calls need no pytree flattened."""
         if not kwargs and not (self._has_static and args):
             key: list[object] = []
             arrays: list[object] = []
@@ -139,9 +142,9 @@ class Jitted(Transformed, Generic[P, R]):
                 else:
                     break
             else:
-                return tuple(key), arrays
+                return tuple(key), arrays, ()
         split = self._split(args, kwargs)
-        return split.key(held), split.arrays
+        return split.key(held), split.arrays, split.nnx_objects
 
     def _split(self, args: Args, kwargs: Kwargs) -> Split:
         if self._has_static or self._is_method:
@@ -154,28 +157,30 @@ class Jitted(Transformed, Generic[P, R]):
             with all_or_nothing():
                 return self.recipe.fn(*args, **kwargs)
         held: list[object] = []  # what the result needs stays alive until it is built
-        trace, arrays = self._trace_for(args, kwargs, held)
+        trace, arrays, nnx_objects = self._trace_for(args, kwargs, held)
         is_eager = current_frame() is None and current_trace() is EAGER
         if is_eager and trace.is_reusable:
-            return trace.build(trace.call_as_program(arrays))
-        return trace.build(trace.call_through_frames(arrays))
+            return trace.finish(trace.call_as_program(arrays), nnx_objects)
+        return trace.finish(trace.call_through_frames(arrays), nnx_objects)
 
     def _trace_for(
         self, args: Args, kwargs: Kwargs, held: list[object]
-    ) -> tuple[CachedTrace, list[object]]:
-        """A trace that suits this call, from the cache or new, and the call's arrays."""
-        key, arrays = self._signature(args, kwargs, held)
+    ) -> tuple[CachedTrace, list[object], Sequence[object]]:
+        """A trace that suits this call, cached or new, and the call's arrays and NNX objects."""
+        key, arrays, nnx_objects = self._signature(args, kwargs, held)
         trace = self._cached(key) if caching.get() else None
         if trace is None:
             if caching.get():
                 self._note_miss(key, args)
             trace = self._new_trace(key, self._split(args, kwargs).check(), held)
             self._retraces.note_cost(self._name_for(args), *trace.guards.cost())
+            if (model := trace.staged.blueprint.changed_model(nnx_objects)) is not None:
+                self._retraces.note_change(self._name_for(args), model)
         elif settings.verify:
             trace.verify(self.recipe, self._split(args, kwargs))
-        if trace.is_reusable and caching.get():
+        if trace.is_lasting and caching.get():
             self._remember(key, trace)
-        return trace, arrays
+        return trace, arrays, nnx_objects
 
     def _new_trace(self, key: Hashable, split: Split, held: list[object]) -> CachedTrace:
         evict = functools.partial(_evict, weakref.ref(self), key)
@@ -249,7 +254,7 @@ class Jitted(Transformed, Generic[P, R]):
         The variables are among the inputs and outputs of its `jaxpr`. No variable changes.
         """
         held: list[object] = []
-        trace, arrays = self._trace_for(args, kwargs, held)
+        trace, arrays, _ = self._trace_for(args, kwargs, held)
         call = LoweredCall(self.recipe.fn, self._split, self._static, args, kwargs, held)
         return Traced(trace, arrays, call)
 
@@ -265,8 +270,8 @@ class Jitted(Transformed, Generic[P, R]):
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
         """The shapes and dtypes of the result, as `sv.eval_shape` gives them. Nothing is run."""
         split = self._split(args, kwargs).check()
-        staged, _outer = stage_call(self.recipe, split, StagingFrame(commits=False))
-        return staged.result_shapes()
+        staged, _outer = stage_call(self.recipe, split, StagingFrame(commits=False, may_add=True))
+        return staged.result_shapes(adds=True)
 
     def clear_cache(self) -> None:
         """Forget every trace, so that the next call sees Python state that is not watched."""

@@ -32,6 +32,7 @@ from statevar.engine.lanes import (
     values_of_outer,
     warn_of_unstacked_modules,
 )
+from statevar.engine.nnx_graphs import Copies
 from statevar.engine.recordings import Recording, refuse_recordings
 from statevar.errors import ShapeError
 from statevar.graph.callables import Function, function_name
@@ -193,8 +194,9 @@ def _staged_scan(
 
     def step(*arrays: jax.Array) -> tuple[Arrays, PyTree, PyTree]:
         since = next_serial()
-        new, y = options.call_body(f, carry.split.join(arrays[:count]), inputs.join(arrays[count:]))
-        return carry.arrays_of(new), values_of_outer(y, since), values_now(record)
+        x, copies = inputs.lend(arrays[count:])
+        new, y = carry.step(arrays[:count], lambda old: options.call_body(f, old, x))
+        return new, _with_writes(values_of_outer(y, since), copies), values_now(record)
 
     step.__name__ = function_name(f)
     staged, outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
@@ -240,8 +242,14 @@ def _staged_scan(
     commit(dict(zip((*carried, *written_by_row), (*state, *stacked), strict=True)))
     change_modes(staged.mode_changes if has_steps else [])
     axes = [None] * count + [0] * (len(ys) + len(history))
-    _, ys, history = staged.blueprint.build([*arrays, *ys, *history], axes)
+    _, (ys, written), history = staged.blueprint.build([*arrays, *ys, *history], axes)
+    inputs.write_back(written)
     return (carry.final(arrays) if has_steps else carry.split.join(arrays)), ys, history
+
+
+def _with_writes(y: PyTree, copies: Copies | None) -> tuple[PyTree, dict[int, jax.Array]]:
+    """What a step wrote to its row of an unwrapped NNX stack is stacked again, as its result is."""
+    return y, {} if copies is None else copies.written("a loop over a stack", but=y)
 
 
 def _scan_of_symbolic_length(
@@ -288,16 +296,17 @@ def _scan_in_python(
                 for cell, stack in stacks.items():
                     layout = access.typed(cell).layout.without_axis(0)
                     frame.bindings[cell] = Binding(stack[i], jax.typeof(stack[i]), layout)
-                x = inputs.join([jnp.asarray(array)[i] for array in inputs.arrays])
+                x, copies = inputs.lend([jnp.asarray(array)[i] for array in inputs.arrays])
                 carry, y = options.call_body(f, carry, x)
-                y = values_of_outer(y, frame.opened), values_now(record)
+                y = _with_writes(values_of_outer(y, frame.opened), copies), values_now(record)
                 outputs[i], blueprint, _outer = take_apart(y, frame.opened)
                 writes = frame.writes()
             for cell in stacks.keys() & writes.keys():
                 writes[cell] = stacks[cell].at[i].set(writes[cell])
             commit(writes)
     ys = [jnp.stack(column) for column in zip(*outputs, strict=True)]
-    ys, history = blueprint.build(ys, [0] * len(ys))
+    (ys, written), history = blueprint.build(ys, [0] * len(ys))
+    inputs.write_back(written)
     first = length % options.every if options.reverse else options.every - 1
     return carry, ys, map_leaves(lambda steps: steps[first :: options.every], history)
 
@@ -350,8 +359,8 @@ def _counting(f: Function) -> tuple[Function, Function]:
 def _staged_while(test: Function, advance: Function, init: PyTree, going: object) -> PyTree:
     """`going` is the result of the first test, or None if that has not run yet."""
     carry = Carry(init)
-    body, _ = carry.stage(lambda *arrays: carry.arrays_of(advance(carry.split.join(arrays))), [])
-    condition, _ = carry.stage_condition(lambda *arrays: unwrap(test(carry.split.join(arrays))))
+    body, _ = carry.stage(lambda *arrays: carry.step(arrays, lambda x: (advance(x), None))[0], [])
+    condition, _ = carry.stage_condition(test)
     refuse_mode_changes(body.mode_changes + condition.mode_changes, "a loop of unknown length")
     refuse_recordings(body.writes + condition.writes, "a loop of unknown length")
     carried = list(dict.fromkeys(body.writes + condition.writes))

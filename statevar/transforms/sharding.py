@@ -20,6 +20,7 @@ from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, stage
 from statevar.engine.changes import change_modes
 from statevar.engine.lanes import refuse_loose_arrays, values_of_outer
+from statevar.engine.nnx_graphs import cannot_keep
 from statevar.engine.recordings import refuse_recordings
 from statevar.errors import TraceError
 from statevar.graph.callables import Function, Recipe, is_method
@@ -73,14 +74,29 @@ def shard_map(
     @functools.wraps(f, updated=())
     def mapped(*args: object) -> PyTree:
         split = Split(mark_static(args, {}, is_method=has_self)[0]).check()
-        leaf_specs = entry_for_each_leaf(in_specs, split.tree, "in_specs")
+        leaf_specs = entry_for_each_leaf(in_specs, split.structure, "in_specs")
         specs = [leaf_specs[place] or jax.P() for place in split.places]
         frame = _DeviceFrame(mesh or jax.sharding.get_abstract_mesh(), axis_names)
         on_devices = functools.partial(jax.shard_map, mesh=mesh, axis_names=axis_names)
         found: list[Any] = []
+        #: For each array that is written to an unwrapped NNX object, the spec that it came with.
+        nnx_specs: dict[int, jax.P] = {}
 
         def call(*arrays: jax.Array) -> PyTree:
-            return values_of_outer(f(*split.join(arrays)), frame.opened)
+            given, copies = split.lend(arrays)
+            result = values_of_outer(f(*given), frame.opened)
+            if copies is None:
+                return result
+            written = copies.written("a shard_map", but=result)
+            for place, value in written.items():
+                split_over = {
+                    axis for entry in leaf_specs[place] or () for axis in mesh_axes(entry)
+                }
+                if _jax.varying_axes(jax.typeof(value)) - split_over:
+                    what = f"a different value from each device in {copies.name_of_leaf(place)}"
+                    raise cannot_keep(what, "a shard_map whose devices share it")
+                nnx_specs[place] = leaf_specs[place] or jax.P()
+            return result, written
 
         # The body's types only exist inside a shard_map, so one is opened just to stage it.
         def discover(arrays: list[jax.Array]) -> None:
@@ -92,17 +108,22 @@ def shard_map(
         blueprint = staged.blueprint
         refuse_loose_arrays(blueprint.loose.values())
 
-        leaf_specs = entry_for_each_leaf(out_specs, blueprint.tree, "out_specs")
+        all_specs = (out_specs, nnx_specs) if split.nnx_objects else out_specs
+        result_specs = entry_for_each_leaf(all_specs, blueprint.structure, "out_specs")
         read_specs = [frame.specs[cell] for cell in staged.reads]
         write_specs = [frame.specs[cell] for cell in staged.writes]
         state, outputs = on_devices(
             functools.partial(_on_one_device, staged, frame),
             in_specs=(read_specs, specs),
-            out_specs=(write_specs, [leaf_specs[leaf] for leaf in blueprint.leaf_of]),
+            out_specs=(write_specs, [result_specs[leaf] for leaf in blueprint.leaf_of]),
         )([access.read(cell) for cell in staged.reads], split.arrays)
         commit(dict(zip(staged.writes, state, strict=True)))
         change_modes(staged.mode_changes)
-        return blueprint.build(outputs)
+        if not split.nnx_objects:
+            return blueprint.build(outputs)
+        result, written = blueprint.build(outputs)
+        split.write_back(written)
+        return result
 
     return Transformed(Recipe(shard_map, f, options), cached_when_eager(mapped))
 

@@ -10,7 +10,6 @@ import jax
 from jax.experimental import checkify as jax_checkify
 
 from statevar import _jax
-from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.access import all_or_nothing
 from statevar.engine.arguments import Args, Kwargs, Split, as_tuple, mark_static
@@ -31,12 +30,9 @@ R = TypeVar("R")
 
 class _StagedCall(NamedTuple):
     staged: Staged
-    arrays: list[object]
+    split: Split
     #: The outer objects in the result, which must live until that is built.
     outer: list[object]
-
-    def result_shapes(self) -> PyTree:
-        return self.staged.result_shapes()
 
 
 def _stage_call(
@@ -50,13 +46,14 @@ def _stage_call(
 ) -> _StagedCall:
     """`positions` and `names` say which arguments are static."""
     split = Split(mark_static(args, kwargs, positions, names, is_method(fn))).check()
+    frame = StagingFrame(commits, may_add=True)
 
     def call(*arrays: jax.Array) -> object:
-        args, kwargs = split.join(arrays)
+        (args, kwargs), frame.copies = split.lend(arrays)
         return fn(*args, **kwargs)
 
-    staged, outer = stage(named(call, function_name(fn)), split.arrays, StagingFrame(commits))
-    return _StagedCall(staged, split.arrays, outer)
+    staged, outer = stage(named(call, function_name(fn)), split.arrays, frame)
+    return _StagedCall(staged, split, outer)
 
 
 @keeps_signature
@@ -95,10 +92,10 @@ def remat(
         staged = call.staged
         values = [access.read(cell) for cell in staged.reads]
         recomputed = jax.checkpoint(staged.on_lists, prevent_cse=prevent_cse, policy=policy)
-        state, outputs = recomputed(values, call.arrays)
+        state, outputs = recomputed(values, call.split.arrays)
         commit(dict(zip(staged.writes, state, strict=True)))
         change_modes(staged.mode_changes)
-        return staged.blueprint.build(outputs)
+        return staged.blueprint.build(outputs, originals=call.split.nnx_objects)
 
     run = cached_when_eager(checkpointed, static_argnums=positions, static_argnames=names)
     return Transformed(Recipe(remat, fun, options), run)
@@ -129,7 +126,8 @@ def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_c
 
     def run(*args: object, **kwargs: object) -> object:
         # As in JAX, the arguments are closed over, so they may be anything.
-        staged, _outer = stage(named(lambda: fun(*args, **kwargs), function_name(fun)), [])
+        call = named(lambda: fun(*args, **kwargs), function_name(fun))
+        staged, _outer = stage(call, [], StagingFrame(may_add=True))
         values = [access.read(cell) for cell in staged.reads]
         checked = jax_checkify.checkify(staged.on_lists, frozenset(errors))
         error, (state, outputs) = checked(values, [])
@@ -144,11 +142,14 @@ def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_c
 def eval_shape(fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """As `jax.eval_shape`. No variable changes, and those made inside come back abstract.
 
+    So do the variables that the function adds to a module, as a lazy layer does. They stay on it,
+    for `sv.restore` to fill.
+
     Examples:
         >>> sv.eval_shape(lambda: sv.TrainVar((1000, 1000)))
         TrainVar(float32[1000, 1000], abstract)
     """
-    return _stage_call(fun, args, kwargs, commits=False).result_shapes()
+    return _stage_call(fun, args, kwargs, commits=False).staged.result_shapes(adds=True)
 
 
 @keeps_parameters
@@ -183,7 +184,7 @@ def make_jaxpr(
         jax.make_jaxpr(stage_with_axes, axis_env=axis_env)()  # JAX's only way to bind named axes
         (call,) = calls
         types = [access.type_of(cell) for cell in call.staged.reads]
-        jaxpr = jax.make_jaxpr(call.staged.on_lists, axis_env=axis_env)(types, call.arrays)
-        return (jaxpr, call.result_shapes()) if return_shape else jaxpr
+        jaxpr = jax.make_jaxpr(call.staged.on_lists, axis_env=axis_env)(types, call.split.arrays)
+        return (jaxpr, call.staged.result_shapes()) if return_shape else jaxpr
 
     return Transformed(Recipe(make_jaxpr, fun, options), run)

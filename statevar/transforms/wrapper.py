@@ -47,6 +47,7 @@ def keeps_parameters(transform: Function) -> Derivative:
 
 def hide_frames(error: BaseException) -> None:
     """Drop statevar's and JAX's frames from a traceback, unless JAX is told to show its own."""
+    _explain_flax_error(error)
     if _jax.shows_all_frames():
         return
     kept, entry = [], error.__traceback__
@@ -58,6 +59,19 @@ def hide_frames(error: BaseException) -> None:
     for entry in reversed(kept):
         shortened = types.TracebackType(shortened, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     error.__traceback__ = shortened
+
+
+_FOR_FLAX = (
+    "An NNX object that is not wrapped may change only in a transform that it is an argument of. "
+    "Pass it to each, or wrap it with sv.from_nnx, which works anywhere."
+)
+
+
+def _explain_flax_error(error: BaseException) -> None:
+    is_from_flax = type(error).__module__ == "flax.errors"
+    is_explained = _FOR_FLAX in getattr(error, "__notes__", ())
+    if is_from_flax and type(error).__name__ == "TraceContextError" and not is_explained:
+        error.add_note(_FOR_FLAX)
 
 
 def api_boundary(function: Callable[P, R]) -> Callable[P, R]:

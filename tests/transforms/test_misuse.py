@@ -60,11 +60,9 @@ def test_plain_jax_takes_a_variable_by_copy():
     "change",
     [
         lambda m: setattr(m, "flag", 2),
-        lambda m: setattr(m, "lazy", sv.Variable(1)),
         lambda m: delattr(m, "flag"),
         lambda m: m.log.append(1),
         lambda m: m.table["inner"].update(a=1),
-        lambda m: m.items.append(sv.Variable(1)),
         lambda m: vars(m).update(flag=5),
     ],
 )

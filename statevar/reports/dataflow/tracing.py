@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,8 +13,9 @@ from statevar._util import trees
 from statevar._util.trees import is_stateful
 from statevar._util.user_code import warn
 from statevar.cells.cell import Cell
-from statevar.engine.capture import StagingFrame, stage
-from statevar.graph.paths import Target
+from statevar.engine.capture import Staged, StagingFrame, stage
+from statevar.graph.paths import Graph, Target
+from statevar.models.copies import copy_with
 from statevar.reports.dataflow.graph import Dataflow, Node
 from statevar.reports.dataflow.layers import Anatomy
 from statevar.reports.dataflow.operations import Flattener, Value
@@ -35,19 +36,38 @@ def inspect_model(
     """The layers of a model and, if there is anything to call it with, their dataflow."""
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth must be None or an int from 0 up, but got {depth!r}.")
-    anatomy = Anatomy(model)
     if not inputs and kwargs is None and method is None:
-        return anatomy, None
+        return Anatomy(model), None
     method = method or "__call__"
     if not callable(getattr(model, method, None)):
+        Anatomy(model)  # refuses what is no model
         raise TypeError(
             f"{type(model).__name__} has no {method} to trace. Name one of its methods with "
             "method=, or leave out the inputs for the structure alone."
         )
+    anatomy, recorder, staged = _traced(model, method, inputs, kwargs)
+    if staged.blueprint.changes is not None and staged.blueprint.grows() in Graph(model):
+        # The call makes variables, as a lazy layer does. A copy gets them, as abstract ones.
+        grown = copy_with(model, Graph(model), {})
+        _traced(grown, method, inputs, kwargs).staged.result_shapes(adds=True)
+        anatomy, recorder, staged = _traced(grown, method, inputs, kwargs)
+    named = _named_inputs(tuple(inputs), dict(kwargs or {}))
+    return anatomy, _dataflow(anatomy, recorder, staged, named, depth)
+
+
+class _Trace(NamedTuple):
+    anatomy: Anatomy
+    recorder: Recorder
+    staged: Staged
+
+
+def _traced(
+    model: Target, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> _Trace:
+    anatomy = Anatomy(model)
     arguments = tuple(inputs), dict(kwargs or {})
-    named = _named_inputs(*arguments)
-    arrays = [(name, leaf) for name, leaf in named if not isinstance(leaf, Variable)]
-    recorder = Recorder(anatomy)
+    arrays = [leaf for _, leaf in _named_inputs(*arguments) if not isinstance(leaf, Variable)]
+    recorder, frame = Recorder(anatomy), StagingFrame(commits=False, may_add=True)
 
     def forward(*tracers: jax.Array) -> None:
         remaining = iter(tracers)
@@ -59,11 +79,22 @@ def inspect_model(
 
     try:
         with recorder.intercepting(module for module, _ in anatomy.modules.values()):
-            staged, _ = stage(forward, [leaf for _, leaf in arrays], StagingFrame(commits=False))
+            staged, _ = stage(forward, arrays, frame)
     except Exception as error:
         if any(type(x) in (tuple, list) and x and {*map(type, x)} == {int} for x in inputs):
             error.add_note("To give a shape as an input, pass jax.ShapeDtypeStruct(shape, dtype).")
         raise
+    return _Trace(anatomy, recorder, staged)
+
+
+def _dataflow(
+    anatomy: Anatomy,
+    recorder: Recorder,
+    staged: Staged,
+    named: list[tuple[str, Any]],
+    depth: int | None,
+) -> Dataflow:
+    arrays = [(name, leaf) for name, leaf in named if not isinstance(leaf, Variable)]
     values = [Value(var.aval) for var in staged.jaxpr.invars]
     given = values[len(staged.closure) :]
     starts = {
@@ -90,7 +121,7 @@ def inspect_model(
     old = _by_path(zip(staged.closure, values, strict=False), anatomy)
     new = _by_path(zip(staged.writes, results, strict=False), anatomy)
     state = State(flattener.operations, old, new)
-    return anatomy, Dataflow(flattener.operations, starts, state, depth)
+    return Dataflow(flattener.operations, starts, state, depth)
 
 
 def _by_path(pairs: Iterable[tuple[object, Value]], anatomy: Anatomy) -> dict[str, Value]:
