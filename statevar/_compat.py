@@ -26,6 +26,7 @@ _MAKERS = {
     "decorated": "transforms.wrapper:_find_or_remake",
     "linen module": "interop.linen:LinenModule",
     "mismatch error": "errors:MismatchError",
+    "module in a mode": "state.module:in_mode",
     "nnx branch": "interop.nnx:_Branch",
     "nnx export": "interop.nnx:Exported",
     "nnx mirror": "interop.nnx_mirror:_blank",

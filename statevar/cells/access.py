@@ -80,6 +80,8 @@ def _prepared(cell: Cell, value: object, check: bool, subject: object) -> tuple[
 
 def write(cell: Cell, value: object) -> None:
     binding, value = _prepared(cell, value, True, cell)
+    if cell.before_assignment is not None:
+        cell.before_assignment(value)
     binding.store(value)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -137,11 +137,13 @@ class Cell(Binding):
         is_stream: Whether it holds random keys, which each lane of a `vmap` needs its own of.
         is_baked_in: Whether plain JAX may have its value in a cached trace.
         followers: Cells, such as those of optimizer state, that go to devices along with this one.
+        before_assignment: Is told of each value that the user assigns, if it is not None.
         fast_aval: The type that an eager write may store with no further work, if there is one.
     """
 
     __slots__ = (
         "__weakref__",
+        "before_assignment",
         "born",
         "fast_aval",
         "followers",
@@ -163,6 +165,7 @@ class Cell(Binding):
         self.tracked = True
         self.is_stream = self.is_baked_in = False
         self.followers: tuple[weakref.ref[Cell], ...] = ()
+        self.before_assignment: Callable[[Stored], None] | None = None
         self.fast_aval: _jax.Aval | None = None
         self.adopt_type(value)
 
@@ -208,7 +211,8 @@ class Cell(Binding):
         if aval != self.aval or sharding != self.layout.sharding:
             self.aval = aval
             self.relayout(self.layout._replace(sharding=sharding))
-        self.fast_aval = aval if self.home is None and sharding is None else None
+        is_simple = self.home is None and sharding is None and self.before_assignment is None
+        self.fast_aval = aval if is_simple else None
 
     def relayout(self, layout: Layout) -> None:
         self.layout = layout

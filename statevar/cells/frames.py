@@ -280,9 +280,16 @@ def _out_of_reach(cell: Cell, writing: bool) -> Binding:
             f"Cannot use {cell}: it was made inside a trace that has finished, or that this "
             "code does not run under. Return it from the transformed function, or make it outside."
         )
+    fix = "Read its value first and pass that as an argument."
+    if writing:
+        fix = (
+            "Assign it afterwards, from a result. To get a value out of a backward rule, give the "
+            "function an extra argument, such as the variable's .value, return the value as the "
+            "gradient of that, and differentiate with wrt= the variable too."
+        )
     raise TraceError(
-        f"Cannot touch {cell} in a custom derivative rule, a callback or other code that JAX runs "
-        "outside the function's trace. Read its value first and pass that as an argument."
+        f"Cannot {'assign' if writing else 'read'} {cell} in a custom derivative rule, a callback "
+        f"or other code that JAX runs outside the function's trace. {fix}"
     )
 
 

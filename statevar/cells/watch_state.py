@@ -59,6 +59,7 @@ class WatchState:
         reach.
         has_emptied_caches: Whether a change to it has made us empty JAX's caches.
         members_changed: When a variable, module or container was last put on it or taken off.
+        is_target_known: For an optimizer, whether the user has taken its model from it.
         logs: The latest search of its containers, which knows the long ones that hold no member.
         original: For a copy that `map_values` made during a call, the module that it is a copy of.
         variable_places: By attribute, where its plain containers were last seen to hold variables.
@@ -69,6 +70,7 @@ class WatchState:
         "born",
         "has_emptied_caches",
         "home",
+        "is_target_known",
         "logs",
         "members_changed",
         "original",
@@ -84,7 +86,7 @@ class WatchState:
         self.owners: tuple[Owner, ...] = ()
         self.watched: set[str] = set()
         self.baked_in: dict[str, weakref.ref[Any]] = {}
-        self.has_emptied_caches = False
+        self.has_emptied_caches = self.is_target_known = False
         self.logs: Any = None
         self.original: weakref.ref[Watched] | None = None
         self.variable_places: dict[str, list[tuple[Any, ...]]] = {}
@@ -107,14 +109,16 @@ class VariableState(WatchState):
         variable: It is weak, since cached traces hold cells and must keep no model alive.
         site: The file and line that made the variable.
         is_rebuilt: Whether it was made as a pytree, as by `jax.lax.stop_gradient(variable)`.
+        is_in_class_body: Whether it was made there, as the default of a dataclass's field is.
     """
 
-    __slots__ = ("is_rebuilt", "site", "variable")
+    __slots__ = ("is_in_class_body", "is_rebuilt", "site", "variable")
 
     def __init__(self, variable: Any, site: str | None) -> None:
         _jax.check_assumptions()
         super().__init__()
         self.variable, self.site, self.is_rebuilt = weakref.ref(variable), site, False
+        self.is_in_class_body = False
 
     def __str__(self) -> str:
         variable = self.variable()

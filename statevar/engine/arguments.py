@@ -39,6 +39,8 @@ class ById(Static):
 
 
 _NOT_TRACED = (Stateful, Static)
+#: Learnt from calls, since making an array would start a backend.
+array_types: set[type] = set()
 _PLAIN_SETTINGS = frozenset({type(None), bool, int, str})
 
 
@@ -181,9 +183,12 @@ def entry_for_each_leaf(
 
 def _setting_key(setting: object, held: list[object]) -> object:
     """Of an attribute that NNX counts as static, which need not be hashable."""
-    if isinstance(setting, types.FunctionType | type):  # most are, so this is only a short cut
+    # The first two cases are short cuts, for what each layer has several of.
+    if isinstance(setting, (types.FunctionType, type)):
         held.append(setting)
         return id(setting)
+    if type(setting) is float:
+        return repr(setting)
     try:
         return _static_key(setting, held)
     except ValueError:
@@ -191,6 +196,8 @@ def _setting_key(setting: object, held: list[object]) -> object:
 
 
 def _leaf_key(leaf: Any, held: list[object]) -> object:
+    if type(leaf) in array_types:
+        return leaf.aval
     if isinstance(leaf, Stateful):
         held.append(leaf)
         return id(leaf)
@@ -200,6 +207,8 @@ def _leaf_key(leaf: Any, held: list[object]) -> object:
         return Static, _static_key(leaf.value, held)
     if isinstance(leaf, np.ndarray | np.generic | jax.ShapeDtypeStruct):
         return leaf.shape, leaf.dtype, _jax.is_weak(leaf)
+    if isinstance(leaf, jax.Array):
+        array_types.add(type(leaf))
     return leaf.aval if isinstance(leaf, jax.Array | jax.Ref) else type(leaf)
 
 

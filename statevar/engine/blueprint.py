@@ -43,6 +43,8 @@ Place: TypeAlias = int
 #: The places of what `build` is given, which come before the result of any step.
 _ARRAYS, _AXES = 0, 1
 
+_FOR_A_PLAIN_ARRAY = "Hold it in an sv.Parameter, or make a constant with NumPy."
+
 #: Yields each object that it needs, is sent that object's place, and returns its own. Generators
 #: stand in for recursion, which 500 layers that link to each other would exhaust.
 Planning: TypeAlias = Generator[Any, Place, Place]
@@ -182,8 +184,8 @@ class Planner:
         self._planned: dict[int, tuple[object, Place]] = {}
         #: By the id of a variable, the numbers of its arrays.
         self._arrays_of: dict[int, list[int]] = collections.defaultdict(list)
-        #: The attribute that is being planned, for messages.
-        self._attribute = ""
+        #: For messages: the attribute that is being planned, and what to do if it is traced.
+        self._attribute, self._advice = "", _FOR_A_PLAIN_ARRAY
 
     def plan(self, root: object) -> Place:
         stack = [self._any(root)]
@@ -227,8 +229,8 @@ class Planner:
     def _any(self, obj: Any) -> Planning:
         if isinstance(obj, _jax.Tracer):
             self.loose[len(self.arrays)] = (
-                f"its attribute {self._attribute} is a plain array that may differ by lane or "
-                "step. Hold it in an sv.Parameter, or make a constant with NumPy."
+                f"its attribute {self._attribute} holds a plain array that may differ by lane or "
+                f"step. {self._advice}"
             )
             return self.array(obj)
         if id(obj) in self._planned:
@@ -266,7 +268,7 @@ class Planner:
                     return True
             elif id(obj) not in seen:
                 seen[id(obj)] = obj
-                is_plain = type(obj) in (list, tuple, dict)
+                is_plain = type(obj) in (list, dict) or isinstance(obj, tuple)
                 pending += [item for _, item in contents(obj)] if is_plain else held_by(obj)
         return False
 
@@ -299,11 +301,12 @@ class Planner:
 
         if isinstance(obj, Module):
             self._note_module(obj, place)
-        own, enclosing, places = attributes(obj), self._attribute, []
+        own, enclosing, places = attributes(obj), (self._attribute, self._advice), []
         for name, value in own.items():
             self._attribute = f"{cls.__name__}.{name}"
+            self._advice = getattr(cls, "_advice_for_traced_settings", _FOR_A_PLAIN_ARRAY)
             places.append((yield value))
-        self._attribute = enclosing
+        self._attribute, self._advice = enclosing
         if own:
             self._step(functools.partial(_fill_attributes, tuple(own)), place, *places)
         return place

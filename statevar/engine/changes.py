@@ -18,7 +18,7 @@ from statevar import _jax
 from statevar._util.attributes import MISSING, attribute, attributes, set_attributes
 from statevar._util.settings_key import is_same_setting
 from statevar._util.trees import is_stateful
-from statevar._util.user_code import user_frame
+from statevar._util.user_code import user_frame, warn
 from statevar.cells.frames import Frame
 from statevar.cells.watch import (
     cannot_add,
@@ -30,6 +30,7 @@ from statevar.cells.watch import (
 from statevar.cells.watch_state import MEMBERS, HasWatchState, Observation, Reading, Watched
 from statevar.engine.additions import Additions, Change, are_dropped, compare, pass_values_on
 from statevar.errors import TraceError
+from statevar.graph.foreign import advice_for, arrays_in, foreign_state
 from statevar.guards import is_value, items_of
 from statevar.state.logs import MemberSearch, is_plain_container
 from statevar.state.module import Module
@@ -150,6 +151,25 @@ class _Original(NamedTuple):
             note_change(container, MEMBERS)
 
 
+class _Foreign(NamedTuple):
+    """Another library's state, with its attributes from when the function first met it."""
+
+    box: Any
+    before: dict[str, Any]
+    where: str
+
+    def put_back(self) -> bool:
+        """Returns whether it had been given a traced value."""
+        olds = set(map(id, arrays_in(self.before)))
+        new = (
+            leaf for leaf in arrays_in(attributes(self.box, frozenset())) if id(leaf) not in olds
+        )
+        is_traced = any(isinstance(leaf, _jax.Tracer) for leaf in new)
+        if is_traced:
+            set_attributes(self.box, self.before)
+        return is_traced
+
+
 def _plain(container: Any) -> Any:
     """What a container holds now, read in a way that is not watched."""
     if isinstance(container, set):
@@ -191,6 +211,7 @@ class UndoingFrame(Frame):
         self.mode_changes: list[ModeChange] = []
         self._assignments: dict[tuple[int, str], _Assignment] = {}
         self._originals: dict[int, _Original] = {}
+        self._foreign: dict[int, _Foreign] = {}
         #: The ids of those that are put back like all others, but are no error.
         self._accepted: set[int] = set()
 
@@ -207,6 +228,11 @@ class UndoingFrame(Frame):
         self.observations[id(owner), what] = Observation(owner, what, reading, value)
         if self.has_own_trace and known is None and what != MEMBERS:
             self._copy_containers(value, owner, what)
+            for box in foreign_state(value):
+                where = f"{type(owner).__name__}.{what}"
+                self._foreign.setdefault(
+                    id(box), _Foreign(box, attributes(box, frozenset()), where)
+                )
 
     def _copy_containers(self, value: object, owner: HasWatchState, name: str) -> None:
         """They cannot refuse a change, so one is found and undone afterwards."""
@@ -268,8 +294,16 @@ class UndoingFrame(Frame):
         outer_trace = self.outer_trace
         super().__exit__()
         refused = self._undo()
+        foreign, self._foreign = self._foreign, {}
+        assigned = [each for each in foreign.values() if each.put_back()]
         if exc_info[0] is not None:
             return
+        if assigned:
+            box, _, where = assigned[0]
+            warn(
+                f"The function assigns a {type(box).__name__} in {where}, but that change is lost, "
+                f"and every call or step starts from the same value. {advice_for(box)}"
+            )
         if refused is not None:
             raise refused
         if self.runs_at_each_call:

@@ -6,14 +6,16 @@ As a pytree, an NNX object would lose its ties and its identity, so it is read f
 from __future__ import annotations
 
 import enum
+import functools
 import operator
 import sys
-from collections.abc import Container, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
+from statevar._jax import Tracer
 from statevar._util import trees
 from statevar._util.settings_key import is_same_setting
 from statevar._util.trees import Stateful, Structure, TreeDef
@@ -23,7 +25,7 @@ _STATE, _MARKS = "_pytree__state", "_pytree__nodes"
 #: The field of a variable that has its value. The others are its metadata.
 _VALUE = "<value>"
 
-_ARRAYS = (jax.Array, np.ndarray, jax.Ref, jax.ShapeDtypeStruct, Stateful)
+_ARRAYS = (jax.Array, Tracer, np.ndarray, jax.Ref, jax.ShapeDtypeStruct, Stateful)
 _NUMBERS = (bool, int, float, complex, np.generic)
 _MOST_TABLES = 20_000
 
@@ -42,13 +44,8 @@ class _Role(enum.IntEnum):
     SETTING = 0
     LEAF = 1
     CHILD = 2
-
-
-class _Container(NamedTuple):
-    """A field that is a pytree, with the role of each of its leaves."""
-
-    structure: Structure
-    roles: tuple[_Role, ...]
+    #: A pytree, each of whose leaves has one of the other roles.
+    CONTAINER = 3
 
 
 class _Marks:
@@ -77,11 +74,13 @@ class Outline(NamedTuple):
     """What two NNX objects of one kind have in common."""
 
     cls: Any
-    names: tuple[str, ...]
-    roles: tuple[_Role | _Container, ...]
     #: A variable has neither of these.
     marks: _Marks | None
     state: TreeDef | None
+    #: For each role, the fields that have it.
+    names: tuple[tuple[str, ...], ...]
+    #: For each field that is a container, its structure and the roles of its leaves.
+    containers: tuple[tuple[Structure, tuple[_Role, ...]], ...] = ()
 
 
 class Record(NamedTuple):
@@ -107,43 +106,63 @@ class Record(NamedTuple):
 
 
 def record_of(node: Any) -> Record:
-    pytree, variable = nnx_classes()
-    data: Container[str]
-    if variable in type(node).__mro__:
-        fields, data, marks, state = node.get_metadata(), (_VALUE,), None, None
+    cls: Any = type(node)
+    marks = state = None
+    if _is_variable_class(cls):
+        fields = node.get_metadata()
         fields[_VALUE] = node.get_raw_value()
     else:
-        marks, state = _Marks.of(getattr(node, _MARKS)), jax.tree.structure(getattr(node, _STATE))
-        fields, data = vars(node).copy(), marks.data
+        marks, fields = _Marks.of(getattr(node, _MARKS)), vars(node).copy()
+        state = jax.tree_util.tree_structure(fields.pop(_STATE))
         fields.pop(_MARKS, None)
-        del fields[_STATE]
-    # In a class with `pytree=False` no field is marked, and each goes by what it holds.
-    is_unmarked = marks is not None and not node._pytree__is_pytree
-    names = tuple(sorted(fields))
-    by_role: tuple[list[Any], ...] = [], [], []
+    outline = _outline(cls, marks, state, tuple(fields), tuple(map(type, fields.values())))
+    settings, leaves, children, containers = [[*map(fields.get, names)] for names in outline.names]
+    if containers:
+        by_role, found = (settings, leaves, children), []
+        for container in containers:
+            items, structure = trees.flatten(container, (Stateful, *nnx_classes()))
+            roles = tuple(map(functools.partial(_role, cls), map(type, items)))
+            for role, item in zip(roles, items, strict=True):
+                by_role[role].append(item)
+            found.append((structure, roles))
+        outline = outline._replace(containers=tuple(found))
+    return Record(outline, settings, leaves, children)
 
-    def add(item: object, leaf_types: tuple[type, ...]) -> _Role:
-        bases, role = type(item).__mro__, _Role.SETTING
-        if pytree in bases or variable in bases:
-            role = _Role.CHILD
-        elif isinstance(item, leaf_types):
-            role = _Role.LEAF
-        by_role[role].append(item)
-        return role
 
-    roles: list[_Role | _Container] = []
-    leaf_types = _ARRAYS if is_unmarked else _ARRAYS + _NUMBERS
-    for name in names:
-        value = fields[name]
-        if name not in data and not is_unmarked:
-            by_role[_Role.SETTING].append(value)
-            roles.append(_Role.SETTING)
-        elif jax.tree_util.is_tree_node(type(value)) and not is_nnx(value):
-            items, structure = trees.flatten(value, (Stateful, pytree, variable))
-            roles.append(_Container(structure, tuple(add(item, leaf_types) for item in items)))
-        else:
-            roles.append(add(value, leaf_types))
-    return Record(Outline(type(node), names, tuple(roles), marks, state), *by_role)
+@functools.cache
+def _is_variable_class(cls: type) -> bool:
+    return nnx_classes()[1] in cls.__mro__
+
+
+@functools.lru_cache(maxsize=4096)
+def _outline(
+    cls: Any,
+    marks: _Marks | None,
+    state: TreeDef | None,
+    names: tuple[str, ...],
+    kinds: tuple[type, ...],
+) -> Outline:
+    """It is worked out once for each kind of layer, since every call has to read all of them."""
+    data = (_VALUE,) if marks is None else names if _goes_by_value(cls) else marks.data
+    by_role: list[list[str]] = [[] for _ in _Role]
+    for name, kind in sorted(zip(names, kinds, strict=True)):
+        by_role[_role(cls, kind) if name in data else _Role.SETTING].append(name)
+    return Outline(cls, marks, state, tuple(map(tuple, by_role)))
+
+
+def _goes_by_value(cls: Any) -> bool:
+    """In a class with `pytree=False` no field is marked. Arrays are data there, and numbers not."""
+    return not getattr(cls, "_pytree__is_pytree", True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _role(holder: type, kind: type) -> _Role:
+    """Of a value that may be data."""
+    if any(base in kind.__mro__ for base in nnx_classes()):
+        return _Role.CHILD
+    if issubclass(kind, _ARRAYS) or (issubclass(kind, _NUMBERS) and not _goes_by_value(holder)):
+        return _Role.LEAF
+    return _Role.CONTAINER if jax.tree_util.is_tree_node(kind) else _Role.SETTING
 
 
 def blank(outline: Outline) -> Any:
@@ -164,12 +183,11 @@ def fill(
 ) -> None:
     """Give `node` these fields and no others. Flax refuses if it belongs to another trace."""
     by_role = iter(settings), iter(leaves), iter(children)
-    fields = {}
-    for name, role in zip(outline.names, outline.roles, strict=True):
-        if isinstance(role, _Container):
-            fields[name] = role.structure.unflatten([next(by_role[each]) for each in role.roles])
-        else:
-            fields[name] = next(by_role[role])
+    fields: dict[str, object] = {}
+    for names, items in zip(outline.names, by_role, strict=False):
+        fields.update(zip(names, items, strict=False))
+    for name, (structure, roles) in zip(outline.names[-1], outline.containers, strict=True):
+        fields[name] = structure.unflatten([next(by_role[role]) for role in roles])
     if outline.marks is None:
         node.set_raw_value(fields.pop(_VALUE))
         object.__setattr__(node, "_var_metadata", fields)
@@ -178,5 +196,5 @@ def fill(
     own = vars(node)
     for name in own.keys() - fields.keys() - {_STATE}:
         del own[name]
-    own.update(fields)
+    own.update(sorted(fields.items()))  # the order that NNX's own transforms give
     own[_MARKS] = outline.marks.table

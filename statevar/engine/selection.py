@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -141,6 +142,14 @@ class _Entry(NamedTuple):
         return self.form.stored(arrays)
 
 
+class _LatestSelection(threading.local):
+    #: When the oldest variable of this thread's latest derivative was made.
+    oldest = -1
+
+
+latest_selection = _LatestSelection()
+
+
 class Selection:
     """The arrays and variables in `tree`, as the flat list of primals that JAX differentiates.
 
@@ -162,6 +171,7 @@ class Selection:
         self._views: dict[int, tuple[VariableView, int]] = {}
         entries = trees.map_leaves(self._add, self._structure, is_variable)
         self.structured = functools.partial(_built, entries)
+        latest_selection.oldest = min((cell.born for cell in self._cells), default=-1)
 
     def _add(self, leaf: object) -> _Entry:
         if not isinstance(leaf, Variable):

@@ -7,17 +7,18 @@ import contextlib
 import contextvars
 import sys
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from statevar._util.attributes import attributes
+from statevar._util.attributes import attributes, class_attribute
 from statevar._util.trees import is_stateful
-from statevar._util.user_code import is_users, warn
+from statevar._util.user_code import is_users, users_bases, warn
 from statevar.graph.callables import held_by
+from statevar.graph.foreign import advice_for, foreign_state
 from statevar.state.module import Module
 from statevar.state.variable import TrainVar, Variable
 from statevar.state.view import VariableView
@@ -54,6 +55,10 @@ def warn_if_it_hides_state(obj: object, reached: Container[int]) -> None:
             "are meant as constants, close over the layer."
         )
         return
+    if (box := next(foreign_state(obj), None)) is not None:
+        where = "" if box is obj else f" in a {name}"
+        warn(f"The {type(box).__name__}{where} is not trained or saved. {advice_for(box)}")
+        return
     for holder, member in _state_inside(obj, reached):
         if isinstance(holder, types.FunctionType):
             warn(
@@ -73,6 +78,30 @@ def warn_if_it_hides_state(obj: object, reached: Container[int]) -> None:
                 "or saved. Hold it in an sv.Module, or in a list, tuple or dict."
             )
         return
+
+
+def warn_of_state_on_classes(modules: Iterable[Module], reached: Container[int]) -> None:
+    """Paths lead through the attributes of instances only."""
+    lacking: dict[type, set[str]] = {}
+    for module in modules:
+        if type(module) not in lacking:
+            lacking[type(module)] = set(_weights_of_class(type(module), reached))
+        for name in lacking[type(module)]:
+            if name not in attributes(module) and not _is_expected.get():
+                return warn(
+                    f"{type(module).__name__}.{name} is an attribute of the class, so it has no "
+                    "path, and is not trained or saved. Set it in __init__."
+                )
+
+
+def _weights_of_class(cls: type, reached: Container[int]) -> Iterator[str]:
+    """A counter or a random stream may well be meant for all instances, and for no checkpoint."""
+    for base in users_bases(cls):
+        for name, member in list(vars(base).items()):
+            if issubclass(type(member), NODES) and class_attribute(cls, name) is member:
+                weights = (v.node for v in walk(member) if isinstance(v.node, TrainVar))
+                if any(id(weight) not in reached for weight in weights):
+                    yield name
 
 
 def _class_named(module: str, name: str) -> Any:

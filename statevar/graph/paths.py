@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 from statevar.cells.watch import note_read
 from statevar.cells.watch_state import MEMBERS, Watched
 from statevar.errors import StateError
-from statevar.graph.hidden import warn_if_it_hides_state
+from statevar.graph.hidden import warn_if_it_hides_state, warn_of_state_on_classes
 from statevar.state.assignment import warn_if_items_were_replaced
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
@@ -150,6 +150,7 @@ class Graph:
             warn_if_it_hides_state(obj, self._edges)
         for module in self.modules.values():
             warn_if_items_were_replaced(module, self._edges[id(module)])
+        warn_of_state_on_classes(self.modules.values(), self._edges)
 
     def _next_level(self, parents: list[_Found]) -> list[_Found]:
         """The children not met before, each under the alphabetically first of its paths."""
@@ -174,6 +175,10 @@ class Graph:
             return self._target
         nodes = self._nodes_on(path)
         return nodes[-1] if nodes and _is_stored(nodes[-1]) else None
+
+    def node_at(self, path: str) -> Target:
+        """The module, container or variable that `path` leads to, or None."""
+        return (self._nodes_on(path) or [None])[-1] if path else self._target
 
     def modules_on(self, path: str) -> list[Module]:
         """The modules that `path` passes through, the target included."""

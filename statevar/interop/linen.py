@@ -23,7 +23,7 @@ from statevar.engine.selection import is_variable
 from statevar.errors import StateError
 from statevar.graph.callables import Function
 from statevar.graph.paths import Graph, join
-from statevar.interop.flax_base import FlaxWrapper
+from statevar.interop.flax_base import FlaxWrapper, hint_for
 from statevar.interop.nested import lent
 from statevar.interop.nnx_variables import axis_names, first_value
 from statevar.models.interception import (
@@ -41,6 +41,8 @@ from statevar.state.variable import TrainVar, Variable
 
 #: Linen has no mode, only conventions: these names, and the value that each has in training.
 _FLAGS = {"train": True, "training": True, "deterministic": False, "use_running_average": False}
+#: The collection in which fp8 layers keep their scales. Their gradients are their new values.
+_OVERWRITTEN = "_overwrite_with_gradient"
 
 
 def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = None) -> Any:
@@ -91,11 +93,7 @@ class LinenModule(FlaxWrapper):
 
     def __init__(self, module: nn.Module, variables: Mapping[str, Any], rngs: Any) -> None:
         self.module = module
-        streams = {} if rngs is None else rngs if isinstance(rngs, Mapping) else {"params": rngs}
-        self.rngs = {
-            name: seed if isinstance(seed, RandomState) else RandomState(seed)
-            for name, seed in streams.items()
-        }
+        self.rngs = _streams(rngs)
         self._collections = tuple(variables)
         for name, tree in variables.items():
             if name in ("module", "rngs") or hasattr(LinenModule, name):
@@ -139,7 +137,7 @@ class LinenModule(FlaxWrapper):
                 return self.apply(getattr, name)
         raise AttributeError(
             f"{name!r} is no collection, field or method of this Linen module. To reach what "
-            f"setup() makes, use .apply(lambda module: module.{name}(...))."
+            f"setup() makes, use .apply(lambda module: module.{name}(...)).{hint_for(name)}"
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -147,21 +145,32 @@ class LinenModule(FlaxWrapper):
 
     def _call(self, name: str, args: Args, kwargs: Kwargs) -> Any:
         signature = inspect.signature(getattr(type(self.module), name))
+        streams = self.rngs
+        if "rngs" in kwargs and "rngs" not in signature.parameters:
+            kwargs = dict(kwargs)
+            streams = _streams(kwargs.pop("rngs"))
         given = signature.bind_partial(None, *args, **kwargs).arguments
         for flag, in_training in _FLAGS.items():
             # Linen refuses a flag that is given both as a field and as an argument.
             is_open = flag not in given and flag not in _flag_fields(self.module)
             if flag in signature.parameters and is_open:
                 kwargs = {**kwargs, flag: in_training == self.training}
-        return self.apply(lambda module, a, k: getattr(module, name)(*a, **k), args, kwargs)
+        return self._apply(
+            streams, lambda module, /, *a, **k: getattr(module, name)(*a, **k), args, kwargs
+        )
 
     def apply(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         """`function(module, *args, **kwargs)` with the module bound, as `apply(method=...)`."""
+        return self._apply(self.rngs, function, args, kwargs)
+
+    def _apply(
+        self, streams: Mapping[str, RandomState], function: Function, args: Args, kwargs: Kwargs
+    ) -> Any:
         module = self._configured()
         trees = {name: getattr(self, name) for name in self._collections}
         given = jax.tree.map_with_path(_boxed_value, trees, is_leaf=is_variable)
         # Each stream offers a fresh key, but advances only if Linen draws from it.
-        splits = {name: jax.random.split(stream.value) for name, stream in self.rngs.items()}
+        splits = {name: jax.random.split(stream.value) for name, stream in streams.items()}
         drawn: set[str] = set()
 
         def method(bound: nn.Module) -> Any:
@@ -172,7 +181,7 @@ class LinenModule(FlaxWrapper):
         mutable: Any = [name for name in trees if name != "params"]
         if is_sowing_wanted():  # Linen drops what is sown into a collection that is not mutable
             mutable = DenyList(["params", "perturbations"])
-        with self._observed(), lent((args, kwargs), unwrap) as (args, kwargs):
+        with self._observed(), lent((args, kwargs), _argument) as (args, kwargs):
             result, changed = module.apply(
                 given,
                 rngs={name: keys[1] for name, keys in splits.items()},
@@ -182,7 +191,7 @@ class LinenModule(FlaxWrapper):
         writes: dict[Variable, Any] = {}
         for name, (kept, _) in splits.items():
             if name in drawn:
-                writes[self.rngs[name]] = kept
+                writes[streams[name]] = kept
         grown = {}
         for name, values in changed.items():
             if name not in trees:
@@ -242,6 +251,18 @@ def _forwarder(name: str) -> Function:
     return method
 
 
+def _streams(rngs: Any) -> dict[str, RandomState]:
+    seeds = {} if rngs is None else rngs if isinstance(rngs, Mapping) else {"params": rngs}
+    return {
+        name: seed if isinstance(seed, RandomState) else RandomState(seed)
+        for name, seed in seeds.items()
+    }
+
+
+def _argument(value: object) -> object:
+    return value.split_key() if isinstance(value, RandomState) else unwrap(value)
+
+
 def _boxed_value(keys: Any, variable: Any) -> PyTree:
     """The value in the box, such as `nn.Partitioned`, that it came in."""
     if not is_variable(variable):
@@ -285,8 +306,11 @@ def _absorbed(
         return old
     value = first_value(_unboxed(new), path)
     names = axis_names(new.names, value.ndim, path) if isinstance(new, nn.Partitioned) else None
-    kind = TrainVar if path.startswith("params.") else Variable
+    collection = path.partition(".")[0]
+    kind = TrainVar if collection in ("params", _OVERWRITTEN) else Variable
     variable: Any = kind(value, axis_names=names, ready_to_trace=True)
+    if collection == _OVERWRITTEN:
+        variable._overwrite_with_gradient = True
     if isinstance(new, meta.AxisMetadata):
         variable._linen_box = new.replace_boxed(None)
     return variable

@@ -14,23 +14,19 @@ from collections.abc import ItemsView, Iterator, ValuesView
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from statevar import _jax
 from statevar._compat import reduction
 from statevar._util import trees
 from statevar._util.attributes import MISSING, attribute, attributes
-from statevar._util.dtypes import plain_numbers
 from statevar._util.settings_key import is_same_setting
 from statevar.cells import access
-from statevar.cells.cell import Cell
 from statevar.cells.watch import setting_mode
 from statevar.errors import StateError
 from statevar.graph.callables import Function
 from statevar.graph.paths import Graph, join
-from statevar.interop.flax_base import FlaxWrapper
+from statevar.interop.flax_base import FlaxWrapper, hint_for
 from statevar.interop.nested import (
     holds_any,
     is_plain,
@@ -39,8 +35,25 @@ from statevar.interop.nested import (
     map_leaves,
     rebuilt,
 )
+from statevar.interop.nnx_nodes import (
+    NODES,
+    data_names,
+    fields_of,
+    is_node,
+    is_our_stream,
+    reachable,
+    with_rngs,
+)
 from statevar.interop.nnx_observed import OBSERVED_AS, Observed, is_sown, observed_class
-from statevar.interop.nnx_variables import description, exported, imported, is_array, raw_value
+from statevar.interop.nnx_variables import (
+    description,
+    exported,
+    has_changed,
+    imported,
+    is_array,
+    raw_value,
+    stored_types,
+)
 from statevar.models.interception import interceptors
 from statevar.state.module import Module, fill_module, require_settable
 from statevar.state.stored import assign_all
@@ -52,8 +65,6 @@ from statevar.state.walk import contents
 _EVAL_FLAGS = ("deterministic", "use_running_average")
 _SPECIAL_METHODS = "call contains delitem getitem iter len reversed setitem"
 _FORWARDED = {f"__{name}__" for name in _SPECIAL_METHODS.split()}
-_BOOKKEEPING = frozenset({*vars(nnx.Module()), OBSERVED_AS})
-_NODES = (nnx.Pytree, nnx.Variable)
 _STATE = (nnx.Module, nnx.Variable, nnx.Rngs, nnx.RngStream)
 
 
@@ -84,7 +95,7 @@ class Mirror(FlaxWrapper):
         if name == "training":
             with setting_mode():
                 self._set_mode(value)
-        elif any(map(_is_node, leaves_of(value))):
+        elif any(map(is_node, leaves_of(value))):
             value = Bridge().to_statevar(value, name)
         super().__setattr__(name, value)
         if name != "training" and name not in self._nnx_names:
@@ -97,10 +108,14 @@ class Mirror(FlaxWrapper):
     def __getattr__(self, name: str) -> Any:
         if not name.startswith(("__", "_nnx_")):
             if hasattr(self.nnx_type, name):
+                if _forward(type(self), name):  # it was added to the class later
+                    return getattr(self, name)
                 return getattr(self.nnx_type, name)
             if hasattr(self.nnx_type, "__getattr__"):
                 return run(self, lambda node: getattr(node, name))
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        raise AttributeError(
+            f"{type(self).__name__!r} object has no attribute {name!r}.{hint_for(name)}"
+        )
 
     def _set_mode(self, training: bool) -> None:
         if self._nnx_is_led:
@@ -133,6 +148,8 @@ class Mirror(FlaxWrapper):
 def _blank(nnx_type: type) -> Any:
     """Version 1 pickles name this function, so it stays here as it is."""
     cls = _mirror_class(nnx_type)
+    for name in _FORWARDED:  # Python finds these without `__getattr__`, if they were added later
+        _forward(cls, name)
     return cls.__new__(cls)
 
 
@@ -143,19 +160,26 @@ def _has_own_modes(cls: Any) -> bool:
 
 @functools.cache
 def _mirror_class(nnx_type: type) -> Any:
-    members: dict[str, Any] = {"nnx_type": nnx_type, "__doc__": nnx_type.__doc__}
+    members = {"nnx_type": nnx_type, "__doc__": nnx_type.__doc__}
+    cls = type(Mirror)(nnx_type.__name__, (Mirror,), members)  # type: ignore[misc]
     for name in dir(nnx_type):
-        is_special = name.startswith(("__", "_pytree", "_graph_node", "_object__", "_abc"))
-        if name not in _FORWARDED and (is_special or name in vars(Module)):
-            continue
-        member = inspect.getattr_static(nnx_type, name)
-        if isinstance(member, property | functools.cached_property):
-            members[name] = _forwarded_property(name, member)
-        elif name not in ("insert", "__delitem__") and _is_accessor(name, member):
-            members[name] = member
-        elif hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod):
-            members[name] = _forwarded_method(name, member)
-    return type(nnx_type.__name__, (Mirror,), members)
+        _forward(cls, name)
+    return cls
+
+
+def _forward(cls: Any, name: str) -> bool:
+    """Give a mirror's class the method or property of its NNX class. False if it is neither."""
+    is_special = name.startswith(("__", "_pytree", "_graph_node", "_object__", "_abc"))
+    if name in vars(cls) or (name not in _FORWARDED and (is_special or name in vars(Module))):
+        return False
+    member = inspect.getattr_static(cls.nnx_type, name, None)
+    if isinstance(member, property | functools.cached_property):
+        setattr(cls, name, _forwarded_property(name, member))
+    elif name not in ("insert", "__delitem__") and _is_accessor(name, member):
+        setattr(cls, name, member)
+    elif hasattr(member, "__get__") and not isinstance(member, staticmethod | classmethod):
+        setattr(cls, name, _forwarded_method(name, member))
+    return name in vars(cls)
 
 
 def _is_accessor(name: str, member: Any) -> bool:
@@ -167,7 +191,8 @@ def _is_accessor(name: str, member: Any) -> bool:
 def _forwarded_method(name: str, original: Any) -> Any:
     @functools.wraps(original, updated=())
     def method(self: Mirror, /, *args: Any, **kwargs: Any) -> Any:
-        return run(self, lambda node, a, k: getattr(node, name)(*a, **k), args, kwargs)
+        with with_rngs(getattr(self.nnx_type, name), args, kwargs) as given:
+            return run(self, lambda node, a, k: getattr(node, name)(*a, **k), *given)
 
     method.__name__ = name  # a bound method is copied and pickled by this name
     return method
@@ -242,6 +267,8 @@ class Bridge:
 
     def argument(self, value: Any) -> object:
         """What Flax's method gets for `value`. It can use our own variables only as arrays."""
+        if is_our_stream(value):
+            return value.split_key()
         is_foreign = isinstance(value, Variable) and not hasattr(value, "nnx_type")
         return value.value if is_foreign else self._leaf_to_nnx(value)
 
@@ -249,11 +276,11 @@ class Bridge:
         """The NNX objects of a call must not outlive it: what is done to them would be lost."""
         if isinstance(value, ItemsView | ValuesView):
             return map_leaves(self.result, list(value))
-        if not _is_node(value):
+        if not is_node(value):
             if isinstance(value, nnx.State) or not holds_any(value, _STATE):
                 return value
             if jax.tree_util.is_tree_node(type(value)):
-                return trees.map_leaves(self.result, value, lambda node: isinstance(node, _NODES))
+                return trees.map_leaves(self.result, value, lambda node: isinstance(node, NODES))
         return self.to_statevar(value, f"the result of {type(self._caller).__name__}'s method")
 
     def to_nnx(self, value: Any) -> Any:
@@ -290,12 +317,12 @@ class Bridge:
             if name in data or any(map(nnx.is_data, leaves_of(value))):
                 nnx.Pytree.__setattr__(node, name, nnx.data(None))  # only to mark it as data
             vars(node)[name] = value
-        self._layers.append(_Layer(mirror, node, map_leaves(lambda leaf: leaf, _fields(node))))
+        self._layers.append(_Layer(mirror, node, map_leaves(lambda leaf: leaf, fields_of(node))))
         return node
 
     def copy_back(self, result: Any) -> None:
         """Give the mirrors what Flax changed in the NNX objects, and nothing else."""
-        self._in_use = _reachable([result, *(node for _, node, _ in self._layers)])
+        self._in_use = reachable([result, *(node for _, node, _ in self._layers)])
         for variable, node, value, stored, described in self._variables:
             if description(node) != described:
                 raise StateError(
@@ -303,7 +330,7 @@ class Bridge:
                     "carried over. Set it before calling sv.from_nnx."
                 )
             if not isinstance(variable, VariableView) and any(
-                map(_has_changed, variable._cells, stored)
+                map(has_changed, variable._cells, stored)
             ):
                 raise StateError(
                     f"{variable._subject} was changed by an sv.Module or a callback while "
@@ -327,7 +354,7 @@ class Bridge:
                 mirror._nnx_names |= {name}
 
     def _changes(self, mirror: Mirror, node: Any, before: dict[str, Any]) -> Iterator[_Change]:
-        after = _fields(node)
+        after = fields_of(node)
         yield from (_Change(mirror, name, MISSING) for name in before if name not in after)
         for name, value in after.items():
             if name not in before and is_sown(value):
@@ -370,7 +397,7 @@ class Bridge:
             return old
         variable = imported(source, path)
         # `self.cache = nnx.Cache(zeros)` is how NNX resets state, and must work under `jit`.
-        fits = node is not None and _stored_types(variable) == _stored_types(old)
+        fits = node is not None and stored_types(variable) == stored_types(old)
         if fits and description(node) == description(source) and self._is_free(old, node):
             self._writes[old], variable = variable.value, old
         if isinstance(source, nnx.Variable):
@@ -400,59 +427,16 @@ class Bridge:
     def _mirror(self, node: Any, path: str) -> Mirror:
         mirror = _blank(type(node))
         self._ours[id(node)] = node, mirror
-        own = {name: self.to_statevar(v, join(path, name)) for name, v in _fields(node).items()}
+        own = {name: self.to_statevar(v, join(path, name)) for name, v in fields_of(node).items()}
         flags = [getattr(node, flag) for flag in _EVAL_FLAGS if flag in own]
         below = [leaf for leaf in leaves_of(own) if isinstance(leaf, Mirror)]
         # Only modules with flags somewhere below them have a mode of their own to pass up.
         modes = [not flag for flag in flags if isinstance(flag, bool | np.bool_)]
         modes += [m.training for m in below if "training" in attributes(m)]
-        marks = {"_nnx_names": frozenset(own), "_nnx_data": _data_names(node)}
+        marks = {"_nnx_names": frozenset(own), "_nnx_data": data_names(node)}
         fill_module(mirror, ({"training": any(modes)} if modes else {}) | own | marks)
         if _has_own_modes(type(node)):
             for module in Graph(mirror).modules.values():
                 if module is not mirror and isinstance(module, Mirror):
                     module._nnx_is_led = True
         return mirror
-
-
-def _has_changed(cell: Cell, before: jax.Array) -> bool:
-    if (now := access.read(cell)) is before:
-        return False
-    if isinstance(now, _jax.Tracer) or isinstance(before, _jax.Tracer):
-        return True
-    # What a compiled step keeps in a form of its own may be a new array at each read.
-    with _jax.outside_traces():
-        return not jnp.array_equal(plain_numbers(now), plain_numbers(before), equal_nan=True)
-
-
-def _stored_types(variable: Variable) -> object:
-    if isinstance(variable, VariableView):
-        return None, [(variable.shape, variable.dtype)]
-    avals = variable._stored_types()
-    return variable._form, [(aval.shape, aval.dtype) for aval in avals]
-
-
-def _is_node(value: object) -> bool:
-    return isinstance(value, _NODES)
-
-
-def _fields(node: object) -> dict[str, Any]:
-    return {name: value for name, value in vars(node).items() if name not in _BOOKKEEPING}
-
-
-def _reachable(pending: list[Any]) -> set[int]:
-    found = set()
-    while pending:
-        for leaf in leaves_of(pending.pop()):
-            if id(leaf) not in found:
-                found.add(id(leaf))
-                pending += [_fields(leaf)] if isinstance(leaf, nnx.Pytree) else []
-    return found
-
-
-def _data_names(node: object) -> frozenset[str]:
-    """The attributes that NNX treats as data, and not as static settings."""
-    if not jax.tree_util.is_tree_node(type(node)):
-        return frozenset()
-    children, _ = jax.tree_util.flatten_one_level_with_keys(node)
-    return frozenset(jax.tree_util.keystr((key,), simple=True) for key, _ in children)

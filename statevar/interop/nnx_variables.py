@@ -5,17 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from statevar import _jax
 from statevar._util.attributes import StaticAttributes
-from statevar._util.dtypes import is_key
+from statevar._util.dtypes import is_key, plain_numbers
+from statevar.cells import access
+from statevar.cells.cell import Cell
 from statevar.cells.convert import is_numeric
 from statevar.errors import StateError
 from statevar.graph.flax_filters import nnx_type
 from statevar.state.forms import is_structured
 from statevar.state.random import RandomState
 from statevar.state.variable import TrainVar, Variable
+from statevar.state.view import VariableView
 
 _NAMES = "out_sharding"
 
@@ -89,6 +94,23 @@ def exported(variable: Variable, value: jax.Array) -> Any:
 
 def raw_value(source: Any) -> Any:
     return source.get_raw_value() if isinstance(source, nnx.Variable) else source
+
+
+def has_changed(cell: Cell, before: jax.Array) -> bool:
+    if (now := access.read(cell)) is before:
+        return False
+    if isinstance(now, _jax.Tracer) or isinstance(before, _jax.Tracer):
+        return True
+    # What a compiled step keeps in a form of its own may be a new array at each read.
+    with _jax.outside_traces():
+        return not jnp.array_equal(plain_numbers(now), plain_numbers(before), equal_nan=True)
+
+
+def stored_types(variable: Variable) -> object:
+    if isinstance(variable, VariableView):
+        return None, [(variable.shape, variable.dtype)]
+    avals = variable._stored_types()
+    return variable._form, [(aval.shape, aval.dtype) for aval in avals]
 
 
 def description(source: object) -> tuple[type | None, StaticAttributes]:

@@ -21,7 +21,7 @@ from statevar._util.settings_key import is_bound_method
 from statevar._util.trees import DICTS
 from statevar.cells.cell import Layout
 from statevar.graph.callables import HasRecipe
-from statevar.model_files import builtin_codecs
+from statevar.model_files import builtin_codecs, flax_objects
 from statevar.model_files.builtin_codecs import as_int, as_list, as_text
 from statevar.model_files.codecs import Codec
 from statevar.model_files.index import Index, Node, named_items
@@ -33,7 +33,7 @@ from statevar.state.constraints import check_transform
 from statevar.state.construction import completed_names, normalized_axis
 from statevar.state.containers import VarDict, VarList
 from statevar.state.forms import PLAIN, Form
-from statevar.state.module import Module, adopt_members
+from statevar.state.module import Module, adopt_members, fill_module
 from statevar.state.stack import VariableStack
 from statevar.state.stored import presents_another_value, stored_form, write_stored
 from statevar.state.variable import Variable
@@ -100,6 +100,36 @@ class Decoder(Builder):
             self._finishing.append((node, functools.partial(self._restart, module, node)))
         return module
 
+    def _nnx(self, node: Node) -> Task:
+        mirror = flax_objects.blank_mirror(self._class(node, "$nnx", object, "a class"))
+        names, data = frozenset(named_items(node)), map(as_text, as_list(node["$data"]))
+        if any(name.startswith("_nnx_") or name == "nnx_type" for name in names):
+            raise ValueError("a file cannot set statevar's own attributes of an NNX module")
+        marks = {"_nnx_names": names, "_nnx_data": frozenset(data)}
+        flags = {"training": node.get("$training"), "_nnx_is_led": node.get("$led")}
+        fill_module(mirror, {name: _flag(x) for name, x in flags.items() if x is not None} | marks)
+        return self._fill(node, mirror, self._attributes)
+
+    def _linen(self, node: Node) -> Task:
+        cls = self._class(node, "$linen", object, "a class")
+        if not flax_objects.is_linen_class(cls):
+            raise ValueError(f"{node['$linen']} is not a class of Linen modules")
+        module = object.__new__(cls)
+        flax_objects.finish_linen(module, (yield from self._named(node)))
+        return module
+
+    def _from_linen(self, node: Node) -> Task:
+        (module,) = yield from self._all([node["$from_linen"]])
+        collections = tuple(map(as_text, as_list(node["$collections"])))
+        if not flax_objects.is_linen_class(type(module)):
+            raise ValueError("$from_linen must be a $linen")
+        if lacking := {"rngs", *collections} - named_items(node).keys():
+            raise ValueError(f"the key {min(lacking)!r:.60} is missing")
+        wrapper, mode = flax_objects.blank_linen_wrapper(), node.get("$mode")
+        own = {"module": module, "_collections": collections}
+        fill_module(wrapper, own | ({} if mode is None else {"_mode": _flag(mode)}))
+        return (yield from self._fill(node, wrapper, self._attributes))
+
     def _restart(self, optimizer: Optimizer, node: Node) -> None:
         """The one place where loading calls a function with settings from the file."""
         for name in named_items(node):
@@ -131,7 +161,8 @@ class Decoder(Builder):
             owner = part.__self__ if is_bound_method(part) else part
             cls = owner if isinstance(owner, type) else type(owner)
             has_code = callable(part) or isinstance(part, Module)
-            if has_code and issubclass(cls, _OWN_BASES) and not self._names.vouches_for(cls):
+            is_layer = issubclass(cls, _OWN_BASES) or builtin_codecs.comes_from(cls, "flax.")
+            if has_code and is_layer and not self._names.vouches_for(cls):
                 raise ValueError(
                     f"loading could call a {cls.__name__}. Pass allow={[name_of(cls)]}"
                 )
@@ -202,7 +233,8 @@ class Decoder(Builder):
     def _object(self, node: Node) -> Task:
         cls = self._class(node, "$object", object, "a class")
         base: Any = builtin_codecs.native_base(cls)
-        if base not in builtin_codecs.PLAIN_BASES or issubclass(cls, _OWN_BASES):
+        is_layer = flax_objects.is_nnx_class(cls) or flax_objects.is_linen_class(cls)
+        if base not in builtin_codecs.PLAIN_BASES or issubclass(cls, _OWN_BASES) or is_layer:
             raise ValueError(f"a {cls.__name__} cannot be written as $object")
         return (yield from self._fill(node, base.__new__(cls), self._attributes))
 
@@ -387,6 +419,12 @@ def _readiness(node: Node, cls: type[Variable]) -> bool | None:
     if ready is not None and type(ready) is not bool:
         raise ValueError("$ready_to_trace must be true, false or null")
     return ready
+
+
+def _flag(value: object) -> bool:
+    if type(value) is not bool:
+        raise ValueError(f"expected true or false, but found {value!r:.60}")
+    return value
 
 
 def _distinct(keys: list[Any], items: list[Any]) -> dict[Any, Any]:

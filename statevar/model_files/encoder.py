@@ -24,7 +24,7 @@ from statevar.errors import CheckpointError, ShapeError, StateError
 from statevar.graph.callables import HasRecipe
 from statevar.graph.paths import join
 from statevar.interop.flax_base import FlaxWrapper
-from statevar.model_files import builtin_codecs
+from statevar.model_files import builtin_codecs, flax_objects
 from statevar.model_files.arrays import dtype_name
 from statevar.model_files.codecs import Codec
 from statevar.model_files.names import TRANSFORMS, call_that_made, is_superseded, name_of
@@ -41,7 +41,6 @@ from statevar.state.view import RawView, VariableView
 Node = dict[str, Any]
 
 _USE_CODEC = "or write an sv.Codec for it and pass that in codecs="
-_USE_SAVE = "Build the model in code, and keep its values with sv.save and sv.restore"
 # An array's inline value and the wrappers of lists need levels too.
 _MOST_OBJECT_DEPTH = MOST_DEPTH // 2 - 20
 
@@ -95,7 +94,12 @@ class Encoder:
         return root[0]
 
     def _new_class_name(self, cls: type) -> str:
-        if not (name := name_of(cls)):
+        if not (name := name_of(cls)) and flax_objects.is_flax_class(cls):
+            raise ValueError(
+                f"the class {cls.__name__} was made by a transform of Linen's, so it cannot be "
+                "imported by name. Apply the transform inside the method of a module that can"
+            )
+        if not name:
             raise ValueError(
                 f"the class {cls.__qualname__} is defined inside a function, so it cannot be "
                 f"imported by name. Move it to the top level of a module, {_USE_CODEC}"
@@ -258,6 +262,8 @@ class Encoder:
         return self._fields(node, magnitude=magnitude)
 
     def _module(self, module: Module) -> Node:
+        if isinstance(module, FlaxWrapper):
+            return self._wrapper(module)
         kind = type(module)
         node = {"$module": self._class_name(kind)}
         if isinstance(module, Optimizer):
@@ -273,11 +279,22 @@ class Encoder:
                     "not load. Make a new one, or delete it"
                 )
             return self._attributes(node, module, DERIVED_ATTRIBUTES)
-        if isinstance(module, FlaxWrapper):
-            raise ValueError(f"it wraps a Flax module. {_USE_SAVE}")
         if builtin_codecs.native_base(kind) is not object:
             raise ValueError(f"it is both a module and a built-in type. Split it, {_USE_CODEC}")
         return self._attributes(node, module)
+
+    def _wrapper(self, wrapper: Any) -> Node:
+        own = attributes(wrapper)
+        if "_nnx_names" not in own:
+            node = self._fields({}, from_linen=own["module"])
+            node |= {"$collections": list(wrapper._collections), "$mode": wrapper._mode}
+            return self._attributes(node, wrapper, ("module", "_collections", "_mode"))
+        node = {"$nnx": self._class_name(wrapper.nnx_type), "$data": sorted(wrapper._nnx_data)}
+        if "training" in own.keys() - wrapper._nnx_names:
+            node["$training"] = bool(own["training"])
+        if wrapper._nnx_is_led:
+            node["$led"] = True
+        return self._attributes(node, wrapper, own.keys() - wrapper._nnx_names)
 
     def _variable(self, variable: Variable) -> Node:
         if isinstance(variable, RawView):
@@ -387,8 +404,10 @@ class Encoder:
 
     def _object(self, obj: Any) -> Node:
         kind = type(obj)
-        if builtin_codecs.comes_from(kind, "flax.nnx.", "flax.linen."):
-            raise ValueError(f"it is a Flax {kind.__name__}. {_USE_SAVE}")
+        if flax_objects.is_linen_class(kind):
+            return self._named({"$linen": self._class_name(kind)}, flax_objects.linen_fields(obj))
+        if flax_objects.is_nnx_class(kind):
+            raise ValueError(f"it is a Flax {kind.__name__}. Wrap its model with sv.from_nnx")
         if isinstance(obj, io.IOBase):
             raise ValueError(f"it is an open file. Keep its path instead, {_USE_CODEC}")
         is_opaque = kind is object or builtin_codecs.comes_from(kind, "jax.", "jaxlib.")
@@ -416,6 +435,8 @@ def _own_attributes(obj: object) -> dict[str, Any]:
     own = attributes(obj) if is_stateful(obj) else attributes(obj, hidden=frozenset())
     if builtin_codecs.comes_from(type(obj), "numpyro.") and "_inv" in own:
         own["_inv"] = None  # a transform's weak link to its inverse, which it makes again
+    if builtin_codecs.comes_from(type(obj), "flax.core.frozen_dict."):
+        own["_hash"] = None  # that of text differs in each process
     return own
 
 

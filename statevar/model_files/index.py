@@ -26,12 +26,15 @@ _FORMS = dict.fromkeys(VALUE_DECODERS, ("", "")) | {
     "$deque": ("", "$maxlen"),
     "$dict": ("", "$type $default *"),
     "$enum": ("$member", ""),
+    "$from_linen": ("$collections", "$mode *"),
     "$frozenset": ("", ""),
     "$function": ("", ""),
+    "$linen": ("", "*"),
     "$list": ("", "$type *"),
     "$method": ("$owner", ""),
     "$module": ("", "*"),
     "$namedtuple": ("", "*"),
+    "$nnx": ("$data", "$training $led *"),
     "$object": ("", "*"),
     "$partial": ("", "$args *"),
     "$pytree": ("$fixed $children", ""),
@@ -49,6 +52,7 @@ _FORMS = dict.fromkeys(VALUE_DECODERS, ("", "")) | {
 #: The keys that name a class or function.
 _NAMING = {"$call", "$class", "$enum", "$function", "$module", "$namedtuple", "$object"}
 _NAMING |= {"$composite", "$pytree", "$quantity", "$transform", "$type", "$variable", "$view"}
+_NAMING |= {"$linen", "$nnx"}
 _MOST_HINTS = 20
 
 

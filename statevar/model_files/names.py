@@ -16,6 +16,8 @@ import jax.numpy as jnp
 from statevar._util.dtypes import DTYPES
 from statevar._util.user_code import is_ours
 from statevar.graph.callables import closure_of
+from statevar.interop.flax_base import FlaxWrapper
+from statevar.model_files import flax_objects
 from statevar.state.containers import VarDict, VarList
 from statevar.state.module import Module
 from statevar.state.variable import Variable
@@ -50,6 +52,7 @@ TRUSTED = frozenset().union(
     TRANSFORMS,
     OPTIMIZERS,
     FACTORIES,
+    flax_objects.SETTINGS,
     _names(
         "statevar",
         "Module Optimizer Parameter RandomState TrainVar VarDict VarList Variable VariableView",
@@ -102,13 +105,15 @@ def name_of(obj: Any) -> str | None:
     if is_ours(obj) and getattr(sys.modules["statevar"], str(short), None) is obj:
         return f"statevar.{short}"
     if isinstance(short, str):
-        for home in _HOMES:
+        for home in flax_objects.HOMES if flax_objects.is_flax_class(obj) else _HOMES:
             if getattr(sys.modules.get(home), "__dict__", {}).get(short) is obj:
                 return f"{home}.{short}"
     if type(obj).__module__ == _CONSTRAINTS:  # NumPyro compares these by identity
         constants = vars(sys.modules[_CONSTRAINTS]).items()
         return next((f"{_CONSTRAINTS}.{name}" for name, one in constants if one is obj), None)
     name = f"{getattr(obj, '__module__', None)}.{getattr(obj, '__qualname__', short)}"
+    if flax_objects.is_flax_class(obj) and _lookup(name) is not obj:
+        return None  # `nn.remat` and Linen's other transforms make classes
     if isinstance(obj, type):
         # A class that a notebook has since defined again is still meant by its name.
         return None if "<" in name else name
@@ -162,6 +167,12 @@ def _lookup(name: str) -> Any:
     return None
 
 
+def _is_trusted(name: str) -> bool:
+    if name in TRUSTED:
+        return True
+    return flax_objects.is_flax_name(name) and flax_objects.is_flax_class(_lookup(name))
+
+
 def _imported(name: str) -> Any:
     module, *parts = name.split(".")
     found = importlib.import_module(module)
@@ -176,7 +187,8 @@ def _imported(name: str) -> Any:
 def _subclasses() -> Iterator[type]:
     pending: list[type] = list(_BASES)
     while pending:
-        found: list[type] = type.__subclasses__(pending.pop())
+        below: list[type] = type.__subclasses__(pending.pop())
+        found = [cls for cls in below if cls is not FlaxWrapper]
         yield from found
         pending += found
 
@@ -223,7 +235,7 @@ class Names:
         return given or self.is_allowed(name_of(obj) or "")
 
     def may_use(self, name: str) -> bool:
-        return name in TRUSTED or self.is_allowed(name) or name in self._classes
+        return _is_trusted(name) or self.is_allowed(name) or name in self._classes
 
     def hint(self, name: str) -> str:
         known = [*TRUSTED, *self._classes, *self._given]
@@ -254,6 +266,6 @@ class Names:
                 f"allow={{{name!r}: its_replacement}}"
             ) from None
         # An allowed module does not vouch for what it has merely imported.
-        if name not in TRUSTED and name not in self._prefixes and not self.vouches_for(found):
+        if not _is_trusted(name) and name not in self._prefixes and not self.vouches_for(found):
             raise ValueError(f"{name} is defined elsewhere, so it needs allow={[name]}")
         return found

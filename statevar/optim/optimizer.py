@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import operator
 import weakref
 from collections.abc import Hashable
@@ -14,20 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from statevar import _jax
 from statevar._util.trees import PyTree
 from statevar._util.user_code import warn
 from statevar.cells import access
 from statevar.cells.cell import Cell
 from statevar.cells.convert import checked
-from statevar.cells.frames import Frame
+from statevar.cells.frames import Frame, current_frame
 from statevar.engine.capture import commit, read_all
 from statevar.engine.isolation import IsolatingFrame
 from statevar.engine.recordings import Recording
 from statevar.engine.selection import (
     arrays_by_cell,
-    differentiated_cells,
-    differentiated_leaves,
     gradient_structure,
     paired_leaves,
 )
@@ -36,6 +32,24 @@ from statevar.graph.callables import Function, parameter_names
 from statevar.graph.dropped import dropped_members
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
+from statevar.optim.arrays import (
+    after_backward_pass,
+    conjugated,
+    differentiated_arrays,
+    find_params,
+    optax_arrays,
+    taken_by,
+    values_of,
+    with_zeros,
+)
+from statevar.optim.nesting import Nesting
+from statevar.optim.slips import (
+    TargetAttribute,
+    schedule_counts,
+    warn_if_model_is_lost,
+    warn_if_schedule_stays,
+    warn_of_unused_variables,
+)
 from statevar.optim.state import (
     Arrays,
     OptimizerSettings,
@@ -43,26 +57,20 @@ from statevar.optim.state import (
     as_variables,
     cell_of,
     in_dtype_of,
-    owner_of,
     parameter_or_first,
-    state_keys,
     state_variable,
 )
 from statevar.state.arraylike import unwrap
-from statevar.state.forms import is_inexact
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
-from statevar.state.stored import cells_by_path, is_empty
+from statevar.state.stored import is_empty
 from statevar.state.variable import TrainVar, Variable, is_frozen
-from statevar.state.view import VariableView
 from statevar.transforms.autodiff import value_and_grad
 from statevar.transforms.wrapper import api_boundary
 
 #: What `rebuild` makes from the other attributes. Model files leave these out. Pickles have them,
 #: so their names and forms are fixed.
 DERIVED_ATTRIBUTES = frozenset({"_tx", "_params", "_places", "_tree"})
-
-_MOST_WAITING_BYTES = 16 << 20
 
 
 class Optimizer(Module):
@@ -77,12 +85,14 @@ class Optimizer(Module):
     Args:
         target: A variable, a module or a container of them.
         tx: An Optax transformation, or a factory such as `optax.adam`.
+        nested: Whether Optax sees nested dicts instead, as it does under Flax, so that a mask which
+            tests keys works as it did there. The paths of the state are the same either way.
         **settings: The factory's arguments. They may be changed later in `settings`, which
             compiles a step again unless they are `Parameter`s. An optimizer made this way can go
             in a model file.
 
     Attributes:
-        step: A variable that counts the updates.
+        step: A variable that counts the updates. Schedules have counts of their own, in `state`.
         state: The transformation's state, as variables in nested dicts.
 
     Examples:
@@ -96,6 +106,13 @@ class Optimizer(Module):
 
     _unwalked = DERIVED_ATTRIBUTES | {"target", "factory"}
 
+    _advice_for_traced_settings = (
+        "Pass Optax's factory, and the setting as a Parameter, as in "
+        "sv.Optimizer(model, optax.sgd, learning_rate=sv.Parameter(rate))."
+    )
+
+    target = TargetAttribute()
+    nested = False
     factory: Function | None
     #: The transformation, if it was given finished.
     _tx: Any
@@ -106,7 +123,9 @@ class Optimizer(Module):
     #: For each leaf of that, its keys in `state` and the path of its parameter, if it has one.
     _places: tuple[tuple[tuple[Hashable, ...], str | None], ...]
 
-    def __init__(self, target: Target, tx: Any, /, **settings: Any) -> None:
+    def __init__(
+        self, target: Target, tx: Any, /, *, nested: bool = False, **settings: Any
+    ) -> None:
         is_finished = hasattr(tx, "init") and hasattr(tx, "update")
         if not is_finished and not callable(tx):
             raise TypeError(f"Expected an Optax transformation or its factory, but got {tx!r}.")
@@ -116,16 +135,19 @@ class Optimizer(Module):
                 "Pass its factory, as in sv.Optimizer(model, optax.adam, learning_rate=1e-3)."
             )
         self.target = target
+        if nested:
+            self.nested = True
         self.factory = None if is_finished else tx
         self.settings = settings
         self._tx = tx if is_finished else None
-        params = _arrays(_find_params(target))
+        params = optax_arrays(find_params(target))
+        nesting = self._nesting(params)
         if any(map(is_empty, params.values())):
             first_state = self._state_types(params)
         else:
-            first_state = self._transformation().init(_values(params))
+            first_state = self._transformation().init(nesting.nested(values_of(params)))
         _refuse_lookahead(first_state)
-        self.state = as_variables(first_state, params)
+        self.state = as_variables(first_state, params, nesting)
         self.step = state_variable(jnp.zeros((), jnp.int32), None, params)
         rebuild(self)
 
@@ -141,10 +163,11 @@ class Optimizer(Module):
                 conjugated to go downhill. Say False if you have done that yourself.
             **extra: Passed on to a transformation that takes them, such as `value=loss`.
         """
+        warn_if_model_is_lost(self)
         params = self._current_params()
         by_path = self._gradients_by_path(grads, params)
         if by_path:
-            self._step(_arrays(params), _conjugated(by_path, conjugate), extra)
+            self._step(params, conjugated(by_path, conjugate), extra)
 
     @api_boundary
     def minimize(self, loss: Function, /, *args: Any, has_aux: bool = False, **extra: Any) -> Any:
@@ -172,21 +195,32 @@ class Optimizer(Module):
                 f"position, or use functools.partial(loss, {name}=...)."
             )
         params = self._current_params()
-        arrays = _arrays(params)
+        arrays = optax_arrays(params)
         trained = {path: v for path, v in params.items() if not is_frozen(v)}
-        trained_arrays = _arrays(trained)
+        trained_arrays, nesting = differentiated_arrays(trained), self._nesting(arrays)
         if not trained_arrays:
             return loss(*args)
+        frames: list[Any] = []
+
+        def loss_in_its_frame(*args: Any) -> Any:
+            frames.append(current_frame())
+            return loss(*args)
+
         with access.all_or_nothing():
             with Frame() as draft:
-                result, grads = value_and_grad(loss, has_aux=has_aux, wrt=trained)(*args)
+                differentiate = value_and_grad(loss_in_its_frame, has_aux=has_aux, wrt=trained)
+                result, grads = differentiate(*args)
                 writes = draft.writes()
+            if not frames.pop().is_used:
+                warn_of_unused_variables(next(iter(trained)))
             cells = set(trained_arrays.values())
             others = (cell for cell in writes if not isinstance(cell, Recording))
             before = read_all(cell for cell in others if cell not in cells)
             commit(writes)
+            scales = values_of({p: c for p, c in trained_arrays.items() if p not in arrays})
 
-            def trial(values: dict[str, jax.Array]) -> jax.Array:
+            def trial(tree: PyTree) -> jax.Array:
+                values = scales | nesting.by_path(tree)
                 # No cache of JAX's can meet this function again, so it may read any variable.
                 with IsolatingFrame(cells):
                     access.write_all(trained_arrays.values(), map(values.get, trained_arrays))
@@ -196,13 +230,13 @@ class Optimizer(Module):
             by_cell: dict[Cell, jax.Array] = {}
             for path, variable in trained.items():
                 by_cell |= arrays_by_cell(variable, grads[path], "grads")
-            grads = _conjugated({path: by_cell[c] for path, c in trained_arrays.items()}, True)
+            grads = conjugated({path: by_cell[c] for path, c in trained_arrays.items()}, True)
             supplied = {
                 "value": result[0] if has_aux else result,
-                "grad": _with_zeros(grads, arrays),
+                "grad": nesting.nested(with_zeros(grads, arrays)),
                 "value_fn": trial,
             }
-            self._step(arrays, grads, supplied | extra)
+            self._step(params, grads, supplied | extra)
         return result
 
     @property
@@ -223,13 +257,16 @@ class Optimizer(Module):
             )
         return leaves
 
-    def _step(self, params: Arrays, grads: dict[str, jax.Array], extra: dict[str, Any]) -> None:
+    def _step(self, trained: Params, grads: dict[str, jax.Array], extra: dict[str, Any]) -> None:
         """The parameters that have no gradient are frozen."""
+        params = optax_arrays(trained)
+        nesting, others = self._nesting(params), differentiated_arrays(trained).items()
+        overwritten = {c: grads[path] for path, c in others if path in grads and path not in params}
         for name in extra.keys() & self.settings.keys():
             warn(f"{name}= does not change that setting. Assign optimizer.settings[{name!r}].")
-        update, values, slots = self._transformation().update, _values(params), self._slots()
+        update, values, slots = self._transformation().update, values_of(params), self._slots()
         frozen = params.keys() - grads.keys()
-        grads = _with_zeros(_after_backward_pass(grads), params)
+        grads = with_zeros(after_backward_pass(grads), params)
         # Even the weight decay or the momentum of a frozen variable would count in a global norm.
         values |= {path: jnp.zeros_like(values[path], grads[path].dtype) for path in frozen}
         leaves = []
@@ -242,7 +279,9 @@ class Optimizer(Module):
             else:
                 leaves.append(slot.value)
         state = self._tree.unflatten(leaves)
-        updates, state = update(grads, state, values, **_taken_by(update, extra))
+        given = nesting.nested(grads), state, nesting.nested(values)
+        updates, state = update(*given, **taken_by(update, extra))
+        updates = nesting.by_path(updates)
         for path, param in values.items():
             if np.ndim(updates[path]) > param.ndim:
                 raise ShapeError(
@@ -256,6 +295,7 @@ class Optimizer(Module):
             if owner not in frozen:
                 writes[cell_of(slot)] = in_dtype_of(slot, leaf)
         writes[cell_of(self.step)] = self.step.value + 1
+        writes |= overwritten
         access.write_all(writes, writes.values())
 
     def _current_params(self) -> Params:
@@ -264,7 +304,9 @@ class Optimizer(Module):
         if changed:
             raise StateError(
                 f"The optimizer's target has had TrainVars added, removed or replaced ({changed}). "
-                "Make a new optimizer, or assign to the old variables' .value instead."
+                "Assign to the old variables' .value instead, or make a new optimizer. To carry "
+                "the moments over to that: sv.restore(sv.variables(old).dict_data(), new, "
+                "strict=False, skip_mismatched=True)"
             )
         for is_replaced, message in dropped_members(self.target):
             if is_replaced:
@@ -284,7 +326,7 @@ class Optimizer(Module):
             if isinstance(variable, TrainVar) and not is_frozen(variable):
                 given |= arrays_by_cell(variable, grad, "grads")
         by_path = {}
-        for path, cell in _arrays(params).items():
+        for path, cell in differentiated_arrays(params).items():
             if cell in given:
                 grad, shape = jnp.asarray(unwrap(given[cell])), access.type_of(cell).shape
                 examples = grad.shape[:1] if grad.shape[1:] == shape else ()
@@ -298,10 +340,13 @@ class Optimizer(Module):
             return self._tx
         return self.factory(**{name: unwrap(value) for name, value in self.settings.items()})
 
+    def _nesting(self, params: Arrays) -> Nesting:
+        return Nesting(params, self.target if self.nested else None)
+
     def _state_types(self, params: Arrays) -> PyTree:
         avals = {path: access.type_of(cell) for path, cell in params.items()}
         types = {path: jax.ShapeDtypeStruct(aval.shape, aval.dtype) for path, aval in avals.items()}
-        return jax.eval_shape(self._transformation().init, types)
+        return jax.eval_shape(self._transformation().init, self._nesting(params).nested(types))
 
     def _slots(self) -> list[Variable]:
         """The variables of the state, in the order of Optax's leaves."""
@@ -317,13 +362,19 @@ class Optimizer(Module):
         return slots
 
     def _follow_params(self) -> None:
-        """Have `shard` move each piece of state along with its parameter."""
-        params, owners = _arrays(dict(self._params)), [owner for _, owner in self._places]
+        """Have `shard` move the state along with its parameter, and `step` know of schedules."""
+        params, owners = optax_arrays(dict(self._params)), [owner for _, owner in self._places]
         for slot, owner in zip((*self._slots(), self.step), (*owners, None), strict=True):
             cell = parameter_or_first(owner, params)
             if cell.home == slot._watch_state.home:
                 living = [ref for ref in cell.followers if ref() is not None]
                 cell.followers = (*living, weakref.ref(cell_of(slot)))
+        if numbers := schedule_counts(self._tree.unflatten(range(len(self._places)))):
+            slots = self._slots()
+            counts = {self._places[number][0]: cell_of(slots[number]) for number in numbers}
+            step = cell_of(self.step)
+            step.before_assignment = functools.partial(warn_if_schedule_stays, counts)
+            step.fast_aval = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"settings": OptimizerSettings(state["settings"])})
@@ -337,21 +388,26 @@ class Optimizer(Module):
 
 def rebuild(optimizer: Optimizer) -> None:
     """Make the derived attributes from `target`, `factory`, `settings` and `state`."""
-    params = _find_params(optimizer.target)
-    arrays = _arrays(params)
+    params = find_params(optimizer.target)
+    arrays = optax_arrays(params)
     leaves, optimizer._tree = jax.tree.flatten_with_path(optimizer._state_types(arrays))
     optimizer.settings = OptimizerSettings(optimizer.settings)
     optimizer._params = tuple(params.items())
-    optimizer._places = tuple((state_keys(path), owner_of(path, arrays)) for path, _ in leaves)
+    optimizer._places = tuple(
+        map(optimizer._nesting(arrays).place_of, (path for path, _ in leaves))
+    )
     optimizer._follow_params()
 
 
 def state_fits(optimizer: Optimizer) -> bool:
     """Whether an optimizer's state is what its factory, settings and target would make now."""
-    params = _find_params(optimizer.target)
+    params = find_params(optimizer.target)
     if params.keys() != dict(optimizer._params).keys():
         return False
-    slots, expected = optimizer._slots(), jax.tree.leaves(optimizer._state_types(_arrays(params)))
+    slots, expected = (
+        optimizer._slots(),
+        jax.tree.leaves(optimizer._state_types(optax_arrays(params))),
+    )
     if not len(slots) == len(expected) == len(variables(optimizer.state)):
         return False
     is_stacked = optimizer.step.ndim > 0  # then its counters have axes that `init` would not give
@@ -367,74 +423,3 @@ def _refuse_lookahead(state: PyTree) -> None:
             "optax.lookahead needs two copies of the parameters, and a model has one. Use its "
             "inner optimizer, and keep the slow weights in a copy.deepcopy of the model."
         )
-
-
-def _find_params(target: Target) -> Params:
-    if any(isinstance(leaf, VariableView) for leaf in differentiated_leaves(target)):
-        raise StateError(
-            "An optimizer cannot train a view. Train its origin, with zeros in the gradient "
-            "outside the view."
-        )
-    params = dict(variables(target, TrainVar))
-    if not params:
-        raise StateError("The optimizer's target has no TrainVar, so there is nothing to train.")
-    return params
-
-
-def _arrays(params: Params) -> Arrays:
-    """What Optax sees: the stored arrays, and of a structured value only the inexact ones."""
-    chosen = {cell for param in params.values() for cell in differentiated_cells(param)}
-    return {path: cell for path, cell in cells_by_path(params).items() if cell in chosen}
-
-
-def _with_zeros(grads: dict[str, jax.Array], params: Arrays) -> dict[str, jax.Array]:
-    """The gradients of all parameters, with an axis for examples if the given ones have that."""
-    first, grad = next(iter(grads.items()))
-    examples = grad.shape[: grad.ndim - access.type_of(params[first]).ndim]
-    complete = {}
-    for path, cell in params.items():
-        if path in grads:
-            complete[path] = grads[path]
-            continue
-        aval = access.type_of(cell)
-        # Optax cannot compute in the dtype of a quantised weight, such as int8 or float8.
-        is_quantised = not is_inexact(aval) or aval.dtype.itemsize < 2
-        complete[path] = jnp.zeros(
-            examples + aval.shape, grad.dtype if is_quantised else aval.dtype
-        )
-    return complete
-
-
-def _after_backward_pass(grads: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    """Keep XLA from updating a weight that the backward pass still needs, and so has to copy.
-
-    On an accelerator the barrier would stop updates from overlapping with that pass. It keeps all
-    gradients in memory at once, so it is only for those that take little.
-    """
-    is_on_cpu = _jax.is_staging() and jax.default_backend() == "cpu"
-    size = sum(grad.size * grad.dtype.itemsize for grad in grads.values())
-    return (
-        jax.lax.optimization_barrier(grads) if is_on_cpu and size <= _MOST_WAITING_BYTES else grads
-    )
-
-
-def _taken_by(update: Function, extra: dict[str, Any]) -> dict[str, Any]:
-    """Optax goes by a transformation's class, and so drops what `MultiSteps` would pass on."""
-    parameters = inspect.signature(update).parameters if extra else {}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return {name: unwrap(x) for name, x in extra.items() if takes_any or name in parameters}
-
-
-def _conjugated(grads: dict[str, jax.Array], conjugate: bool | None) -> dict[str, jax.Array]:
-    complex_paths = [path for path, grad in grads.items() if jnp.iscomplexobj(grad)]
-    if complex_paths and conjugate is None:
-        warn(
-            f"The gradient of {complex_paths[0]!r} is complex. A step along it, as sv.grad gives "
-            "it, moves the imaginary part uphill. Call update(grads, conjugate=True), or pass "
-            "conjugate=False if the gradients are conjugated already."
-        )
-    return grads | {path: grads[path].conj() for path in complex_paths} if conjugate else grads
-
-
-def _values(params: Arrays) -> dict[str, jax.Array]:
-    return {path: access.read(cell) for path, cell in params.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, Self, TypeAlias
 
 import jax
@@ -13,6 +13,7 @@ from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.cell import Cell
 from statevar.cells.convert import placed
+from statevar.optim.nesting import Nesting
 from statevar.state.containers import VarDict, register_dict
 from statevar.state.forms import is_array_data
 from statevar.state.variable import Variable
@@ -23,37 +24,20 @@ Params: TypeAlias = dict[str, Variable]
 Arrays: TypeAlias = dict[str, Cell]
 
 
-def state_keys(path: Sequence[object]) -> tuple[Hashable, ...]:
-    """A leaf's keys in `state`, from its path in JAX's terms."""
-
-    def bare(entry: object) -> Hashable:
-        return next(getattr(entry, name) for name in ("key", "name", "idx") if hasattr(entry, name))
-
-    return tuple(map(bare, path)) or ("value",)
-
-
-def owner_of(path: Sequence[object], params: Arrays) -> str | None:
-    """The parameter that a leaf of the state belongs to. Optax keeps such leaves under its key."""
-    for entry in reversed(path):
-        if isinstance(entry, jax.tree_util.DictKey) and entry.key in params:
-            return entry.key
-    return None
-
-
 def parameter_or_first(owner: str | None, params: Arrays) -> Cell:
     """State that belongs to no parameter, such as a count, goes to the devices of the first."""
     return params[owner or next(iter(params))]
 
 
-def as_variables(state: PyTree, params: Arrays) -> Any:
+def as_variables(state: PyTree, params: Arrays, nesting: Nesting) -> Any:
     """Optax's state as nested dicts, so that its variables have paths."""
     root: dict[Hashable, Any] = {}
     for path, leaf in jax.tree.leaves_with_path(state):
-        *parents, last = state_keys(path)
+        (*parents, last), owner = nesting.place_of(path)
         branch = root
         for key in parents:
             branch = branch.setdefault(key, {})
-        branch[last] = state_variable(leaf, owner_of(path, params), params)
+        branch[last] = state_variable(leaf, owner, params)
     return _with_var_dicts(root)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,14 +80,23 @@ def layout_for(array: Stored, batch_axis: int | None, names: Sequence[str | None
     return Layout(batch_axis, completed_names(names, ndim, batch_axis))
 
 
-def construction_site(variable: object) -> str:
-    """The user's file and line, by which messages name a variable that has no path."""
+def constructing_frame(variable: object) -> types.FrameType:
+    """The user's code that makes a variable. Messages name its line if there is no path."""
     frame, _ = user_frame()
     # The constructors of a user's subclass say nothing about which variable this is.
     is_subclass = not is_ours(type(variable))
     while is_subclass and frame.f_back and frame.f_locals.get("self") is variable:
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return frame
+
+
+def is_class_body(frame: types.FrameType) -> bool:
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    return (
+        not is_function
+        and frame.f_locals is not frame.f_globals
+        and "__qualname__" in frame.f_locals
+    )
 
 
 def _is_shape(given: object) -> bool:

@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 import jax
 import numpy as np
 
+from statevar._compat import reduction
 from statevar._jax import Tracer
 from statevar._util.attributes import (
     MISSING,
     attribute,
     attributes,
+    class_attribute,
     set_attributes,
 )
 from statevar._util.settings_key import is_same_setting
@@ -30,15 +32,18 @@ from statevar.cells.watch import (
     may_change,
     note_change,
     note_read,
-    setting_mode,
     undoing_frame,
 )
 from statevar.cells.watch_state import MEMBERS, Reading, Watched, WatchState
 from statevar.errors import StateError, TraceError
 from statevar.state.assignment import assign_values, variable_places, warn_if_variables_drop_out
+from statevar.state.class_defaults import first_value, own_defaults
 from statevar.state.containers import VarDict, VarList
 from statevar.state.copying import deep_copy
 from statevar.state.logs import MemberSearch, is_plain_container
+from statevar.state.modes import set_mode
+from statevar.state.nnx_functions import refuse_if_given_to_nnx
+from statevar.state.stored import is_abstract
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
 from statevar.state.walk import NODES, is_container, members, walk
@@ -82,34 +87,41 @@ class Module(Watched):
         object.__setattr__(module, "_watch_state", WatchState())
         return module
 
+    def __post_init__(self, *values: Any) -> None:
+        """Dataclasses call this. Each instance gets its own copy of a default that is a variable."""
+        fill_module(self, own_defaults(self))
+        if (of_mixin := getattr(super(), "__post_init__", None)) is not None:
+            of_mixin(*values)
+
     def train(self, mode: bool = True) -> Self:
-        """Set `training` on this module and every module below it."""
-        state = self._watch_state
-        search = state.logs = MemberSearch(state.logs)
+        """Set `training` on this module and every module below it, or on none if that fails.
 
-        def enters(node: object) -> bool:
-            is_plain = is_plain_container(node)
-            return search.holds_members(node) if is_plain else not isinstance(node, Variable)
-
-        done: set[int] = set()
-        with setting_mode():
-            for module, _, _ in walk(self, enters):
-                if isinstance(module, Module) and id(module) not in done:
-                    done.add(id(module))
-                    module.training = mode
-                    note_read(module, MEMBERS)
+        A module below it that overrides `train` or `eval` has that method called instead. A
+        method that only shares the name, such as a training loop, is not called: an override has
+        a parameter `mode`, or else needs no arguments and calls `super()` or sets `training`.
+        """
+        set_mode(self, mode, _assign_mode)
         return self
 
     def eval(self) -> Self:
         """The same as `train(False)`."""
         return self.train(False)
 
+    def block_until_ready(self) -> Self:
+        """Wait until all its variables are computed. `jax.block_until_ready(model)` calls this."""
+        for visit in walk(self):
+            if isinstance(visit.node, Variable) and not is_abstract(visit.node):
+                visit.node.block_until_ready()
+        return self
+
     def _read_attribute(self, name: str) -> Any:
         if name == "__dict__":
             # Whoever holds the dict can change any attribute behind our back.
             note_change(self, MEMBERS, *_get(self, "_watch_state").watched)
             note_read(self, name)
-        elif _open_frame() is not None and name not in _NOT_WATCHED:
+        elif name == "__class__":
+            refuse_if_given_to_nnx(self, sys._getframe(1))
+        elif _open_frame() is not None and name != "_watch_state":
             _before_read(self, name, sys._getframe(1))
         return _get(self, name)
 
@@ -118,6 +130,10 @@ class Module(Watched):
             return object.__setattr__(self, name, value)
         note_read(self, name, Reading.REPLACED)
         old = attribute(self, name)
+        if old is MISSING or _is_shared(self, name, old):
+            value = first_value(self, name, value, sys._getframe(1))
+            if isinstance(value, Variable) and value is not old:
+                old = MISSING  # the class's variable is neither assigned nor replaced
         if assign_values(old, value):
             return None
         if may_change(self):
@@ -151,7 +167,12 @@ class Module(Watched):
         fill_module(self, state)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return super().__reduce_ex__(max(int(protocol), 2))  # older protocols skip `__new__`
+        reduced = super().__reduce_ex__(max(int(protocol), 2))  # older protocols skip `__new__`
+        # With slots, dataclasses and attrs write a `__getstate__` that knows only their fields.
+        maker = getattr(type(self).__getstate__, "__module__", None)
+        if maker in ("dataclasses", "attr._make") and "training" in attributes(self):
+            return *reduction("module in a mode", type(self), self.training), *reduced[2:]
+        return reduced
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         of_mixin = getattr(super(), "__deepcopy__", None)
@@ -168,7 +189,21 @@ class Module(Watched):
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
-_NOT_WATCHED = ("_watch_state", "__class__")
+def _assign_mode(module: Module, mode: bool) -> None:
+    # To freeze a dataclass, or a class of attrs, is to fix its fields. The mode is none of those.
+    cls = type(module)
+    is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    if is_frozen or cls.__setattr__.__name__ == "_frozen_setattrs":
+        Module.__setattr__(module, "training", mode)
+    else:
+        module.training = mode
+
+
+def in_mode(cls: type[Module], training: bool) -> Module:
+    """A blank module, for a pickle whose state has only the fields of its class."""
+    module = cls.__new__(cls)
+    fill_module(module, {"training": training})
+    return module
 
 
 class _Brief(reprlib.Repr):
@@ -214,6 +249,12 @@ def adopt_members(module: Module, name: str, value: object) -> None:
                 member._watch_state.note_owner(module, path)
     if places and is_plain_container(value):
         module._watch_state.variable_places[name] = places
+
+
+def _is_shared(module: Module, name: str, held: object) -> bool:
+    """Whether this is a variable that the class holds, and not one in a slot of the module's."""
+    is_own = name in _get(module, "__dict__")
+    return isinstance(held, Variable) and not is_own and class_attribute(type(module), name) is held
 
 
 def _is_log(module: Module, value: object) -> bool:

@@ -26,8 +26,9 @@ from statevar.state.base import VariableBase
 from statevar.state.constraints import check_transform
 from statevar.state.construction import (
     check_prior,
-    construction_site,
+    constructing_frame,
     first_arrays,
+    is_class_body,
     layout_for,
     normalized_axis,
     zeros_if_shape,
@@ -91,7 +92,7 @@ class Variable(VariableBase):
         transform: Any = None,
         prior: Any = None,
     ) -> None:
-        site, name = construction_site(self), type(self).__name__
+        maker, name = constructing_frame(self), type(self).__name__
         is_number_meant = isinstance(self, Parameter) or transform is not None or prior is not None
         value = zeros_if_shape(unwrap(value_or_size), dtype, name, is_number_meant)
         if transform is not None:
@@ -102,7 +103,8 @@ class Variable(VariableBase):
             batch_axis = _inherited_axis(value_or_size, batch_axis)
         layouts = [layout_for(array, batch_axis, axis_names) for array in arrays]
         ready = self._ready_by_default if ready_to_trace is None else ready_to_trace
-        self._start(form, arrays, layouts, ready, site)
+        self._start(form, arrays, layouts, ready, f"{maker.f_code.co_filename}:{maker.f_lineno}")
+        self._watch_state.is_in_class_body = is_class_body(maker)
         if prior is not None:
             check_prior(prior, f"the new {name}")
             self.prior = prior

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from statevar import _jax
 from statevar._util.trees import PyTree, Stateful, flatten, is_stateful
 from statevar._util.user_code import warn
-from statevar.cells.cell import Cell
+from statevar.cells.cell import Binding, Cell
 from statevar.cells.frames import RuleBarrier
 from statevar.engine.arguments import Args, Kwargs, as_tuple
 from statevar.engine.capture import TraceFrame, commit, with_type_of
@@ -42,12 +42,18 @@ def _values(tree: PyTree) -> PyTree:
     return values_in(tree)
 
 
-class _GradientFrame(TraceFrame):
+class GradientFrame(TraceFrame):
+    """`is_used` says whether the function has touched a variable that is differentiated."""
+
     may_add = True
 
     def __init__(self, differentiated: set[Cell]) -> None:
         super().__init__()
-        self._differentiated = differentiated
+        self._differentiated, self.is_used = differentiated, False
+
+    def bind(self, cell: Cell, writing: bool) -> Binding:
+        self.is_used |= cell in self._differentiated
+        return super().bind(cell, writing)
 
     def observe_in_place(self, cell: Cell, site: str) -> None:
         if cell in self._differentiated:
@@ -73,7 +79,7 @@ class _Run:
     ) -> None:
         self._fn, self.has_aux = fn, has_aux
         self.selection = select(tree, fixed, allow_int)
-        self._frame = _GradientFrame(set(self.selection.cells()))
+        self._frame = GradientFrame(set(self.selection.cells()))
         self._written: list[Cell] = []
 
     def _pure(self, primals: Sequence[jax.Array]) -> tuple[PyTree, _Carried]:

@@ -20,7 +20,7 @@ from statevar._util.user_code import warn
 from statevar.cells.access import all_or_nothing
 from statevar.cells.frames import Frame, current_frame, innermost
 from statevar.cells.watch_state import epochs
-from statevar.engine.arguments import Args, ById, Kwargs, Split, mark_static
+from statevar.engine.arguments import Args, ById, Kwargs, Split, array_types, mark_static
 from statevar.engine.capture import StagingFrame, caching
 from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe, is_method
@@ -42,7 +42,6 @@ _MOST_CONFIGURATIONS = 16
 _MOST_SIGNATURES = 512
 
 _open_frame = innermost.get
-_array_types: set[type] = set()  # learnt from calls, since making an array would start a backend
 _SCALARS = frozenset({bool, int, float, complex})
 
 
@@ -124,7 +123,7 @@ class Jitted(Transformed, Generic[P, R]):
             arrays: list[object] = []
             for arg in args:
                 kind = type(arg)
-                if kind in _array_types:
+                if kind in array_types:
                     key.append(arg.aval)
                     arrays.append(arg)
                 elif kind is np.ndarray:
@@ -137,7 +136,7 @@ class Jitted(Transformed, Generic[P, R]):
                     key.append(id(arg))
                     held.append(arg)
                 elif isinstance(arg, jax.Array):
-                    _array_types.add(kind)
+                    array_types.add(kind)
                     return self._signature(args, kwargs, held)
                 else:
                     break

@@ -35,7 +35,6 @@ REFUSED = [
     (["view"], ["stack_modules", "stacked by vmap"], "was made for 2 axes"),
     (["view"], ["temporarily in plain JAX"], "would let JAX freeze its value"),
     (["int4"], ["safetensors"], "safetensors cannot hold"),
-    (["nnx", "linen"], ["model *"], "wraps a Flax module"),
 ]
 
 _NAMES_THE_VARIABLE = re.compile(
