@@ -36,4 +36,4 @@ class FlaxWrapper(Module, metaclass=_WrapperClass):
 
 def hint_for(name: str) -> str:
     """To follow the message that a module lacks this attribute."""
-    return f" {_FOR_TREE_MAP}" if hasattr(jax.Array, name) and name[:1] != "_" else ""
+    return f" {_FOR_TREE_MAP}" if name in dir(jax.Array) and name[:1] != "_" else ""

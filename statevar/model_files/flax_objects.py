@@ -76,9 +76,12 @@ def finish_linen(module: Any, fields: dict[str, Any]) -> None:
 def blank_mirror(cls: type) -> Any:
     if not issubclass(cls, _bases("flax.nnx", "Pytree")):
         raise ValueError(f"{cls.__name__} is not a class of NNX modules")
-    return importlib.import_module("statevar.interop.nnx_mirror")._blank(cls)
+    from statevar.interop.nnx_mirror import _blank
+
+    return _blank(cls)
 
 
 def blank_linen_wrapper() -> Any:
-    cls = importlib.import_module("statevar.interop.linen").LinenModule
-    return cls.__new__(cls)
+    from statevar.interop.linen import LinenModule
+
+    return LinenModule.__new__(LinenModule)

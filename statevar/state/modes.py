@@ -71,7 +71,7 @@ def _search(root: Watched, enters_module: Callable[[Any], bool]) -> None:
 
 
 def _own_switch(module: Any, mode: bool) -> Callable[[], object] | None:
-    if not mode and _sets_mode(class_attribute(type(module), "eval")):
+    if _sets_mode(class_attribute(type(module), "eval")) and not mode:
         return module.eval
     train = class_attribute(type(module), "train")
     if not _sets_mode(train):

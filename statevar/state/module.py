@@ -88,7 +88,7 @@ class Module(Watched):
         return module
 
     def __post_init__(self, *values: Any) -> None:
-        """Dataclasses call this. Each instance gets its own copy of a default that is a variable."""
+        """Dataclasses call this. An instance gets its own copy of a default that is a variable."""
         fill_module(self, own_defaults(self))
         if (of_mixin := getattr(super(), "__post_init__", None)) is not None:
             of_mixin(*values)

@@ -252,10 +252,10 @@ class Tally(nn.Module):
         self.sow("losses", "penalty", x)
 
 
-def test_a_collection_may_gain_variables_outside_transforms():
+def test_a_collection_may_gain_variables_outside_loops():
     model = sv.from_linen(Tally(), {"cache": {}})
-    with pytest.raises(sv.TraceError, match="'cache'"):
-        sv.jit(model)(1.0)
+    with pytest.raises(sv.TraceError, match=r"LinenModule\.cache.*once before"):
+        sv.for_loop(model, jnp.ones(2))
     model(1.0)
     sv.jit(model)(2.0)
     assert model.cache["total"].value == 3

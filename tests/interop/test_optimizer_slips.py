@@ -71,7 +71,7 @@ def test_assigning_the_step_says_how_to_move_a_schedule(tx):
     exec(str(caught[0].message).rpartition(": ")[2], {"optimizer": optimizer, "step": 7})
     optimizer.step.value = 7
     optimizer.minimize(lambda: 1.0 * w)
-    assert w.value == pytest.approx(-schedule(7), rel=1e-4)
+    assert float(w) == pytest.approx(-float(schedule(7)), rel=1e-4)
     sv.restore(sv.variables(optimizer).dict_data(), optimizer)
 
 

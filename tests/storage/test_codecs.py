@@ -348,8 +348,7 @@ def local_module():
         (deleted_array, "deleted or donated"),
         (labelled_partial, "attribute label"),
         (lambda: sv.Optimizer(sv.TrainVar(1.0), optax.sgd(0.1)), "Pass a factory"),
-        (lambda: nnx.Dropout(0.5), r"Flax.*sv\.save"),
-        (lambda: sv.from_nnx(nnx.Dropout(0.5)), r"Flax.*sv\.save"),
+        (lambda: nnx.Dropout(0.5), r"Flax.*sv\.from_nnx"),
     ],
 )
 def test_what_cannot_be_stored_is_refused_with_its_path_and_a_fix(tmp_path, make, fix):
