@@ -19,6 +19,7 @@ from statevar._util.trees import is_stateful
 from statevar.cells import access
 from statevar.cells.watch import cannot_add, may_change, note_read, undoing_frame
 from statevar.cells.watch_state import MEMBERS, Watched
+from statevar.engine.nnx_graphs import flatten
 from statevar.state.logs import is_plain_container
 from statevar.state.module import Module
 from statevar.state.variable import TrainVar, Variable
@@ -137,10 +138,15 @@ def _description(variable: Variable) -> object:
     return variable._form, types, equality_key(attributes(variable))
 
 
-def are_dropped(olds: Iterable[object], holders: list[object]) -> bool:
-    """Whether none of the old objects is still held, as after `self.previous = self.state`."""
-    ids = set(map(id, olds))
-    return not ids or not any(id(visit.node) in ids for visit in walk(holders))
+def stays_unseen(renewed: list[tuple[Any, Any]], owner: object, result: object) -> bool:
+    """Whether nothing would show that the old objects stand in for the new ones.
+
+    It would show after `self.previous = self.state`, or in a list of the results of several calls.
+    """
+    olds, news = ({id(pair[side]) for pair in renewed} for side in (1, 0))
+    returned = walk(flatten(result).leaves, enters=lambda node: node is not owner)
+    is_returned = any(id(visit.node) in olds | news for visit in returned)
+    return not is_returned and not any(id(visit.node) in olds for visit in walk(owner))
 
 
 def pass_values_on(renewed: Iterable[tuple[Any, Any]]) -> None:

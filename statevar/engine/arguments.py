@@ -57,9 +57,10 @@ class Split:
 
     __slots__ = ("arrays", "leaves", "nnx_objects", "places", "structure")
 
-    def __init__(self, value: PyTree, copies: Copies | None = None) -> None:
-        """For a function's result, `copies` is what that was given in place of NNX objects."""
-        self.leaves, self.structure, self.nnx_objects = flatten(value, copies, with_changes=False)
+    def __init__(self, value: PyTree, copies: Copies | None = None, *, apart: bool = False) -> None:
+        """`copies` and `apart` concern unwrapped NNX objects, and are as in `flatten`."""
+        flattened = flatten(value, copies, with_changes=False, apart=apart)
+        self.leaves, self.structure, self.nnx_objects = flattened
         self.places = [i for i, leaf in enumerate(self.leaves) if not isinstance(leaf, _NOT_TRACED)]
         self.arrays = [self.leaves[i] for i in self.places]
 
@@ -123,7 +124,7 @@ class Split:
         names = ", ".join(dict.fromkeys(plan.outline.cls.__name__ for plan in self.structure.plans))
         return (
             f"{self.structure.outer.tree}, with unwrapped NNX objects ({names}) whose attributes "
-            "count too, unless you wrap them with sv.from_nnx"
+            "and ties count too, unless you wrap them with sv.from_nnx"
         )
 
     def objects(self) -> list[object]:
@@ -165,6 +166,7 @@ def entry_for_each_leaf(
     entries: list[Any] = [None] * structure.tree.num_leaves
 
     def repeat(entry: object, subtree: PyTree) -> None:
+        refuse_nnx_option(entry, option)
         for number in jax.tree.leaves(subtree):
             entries[number] = entry
 
@@ -179,6 +181,15 @@ def entry_for_each_leaf(
             f"{error}"
         ) from None
     return entries
+
+
+def refuse_nnx_option(given: object, option: str) -> None:
+    if type(given).__module__.startswith("flax.nnx.transforms"):
+        raise TypeError(
+            f"{option} takes no nnx.{type(given).__name__}. Keep NNX's own transform here, which "
+            "works inside statevar's. Or wrap the model with sv.from_nnx, and select its variables "
+            "with wrt=, mapped= or sv.shard."
+        )
 
 
 def _setting_key(setting: object, held: list[object]) -> object:

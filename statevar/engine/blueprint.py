@@ -89,8 +89,9 @@ class Blueprint:
     def changed_model(self, originals: Sequence[object]) -> object:
         """What a call leaves so changed that the next needs another trace, or None."""
         structure = self.structure
-        if originals and isinstance(structure, NnxStructure) and structure.changed is not None:
-            return originals[structure.changed]
+        if originals and isinstance(structure, NnxStructure) and structure.changes_attributes:
+            # It is to be held weakly, which an NNX variable cannot be.
+            return next((x for x in originals if type(x).__weakrefoffset__), type(originals[0]))
         return self.grows()
 
     def build(

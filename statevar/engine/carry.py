@@ -45,7 +45,7 @@ class Carry:
     """The user's carry, whose modules and variables stay where they are, by reference."""
 
     def __init__(self, initial: PyTree, sliced: Sequence[Cell] = ()) -> None:
-        self.split = Split(initial).check("loop carry")
+        self.split = Split(initial, apart=True).check("loop carry")
         self.arrays = self.split.arrays
         self._sliced = sliced
         #: The carry as the body returns it, which may have its dicts in another order.
@@ -57,7 +57,9 @@ class Carry:
         """Call `body`, from the carry to `(carry, y)`. Gives the new carry's arrays, and `y`."""
         given, copies = self.split.lend(arrays)
         returned, y = body(given)
-        split = Split(returned, copies)
+        if copies is not None:
+            copies.refuse_writes_to_repeated()
+        split = Split(returned, copies, apart=True)
         leaves = split.leaves
         if not split.has_structure_of(self.split):
             raise TypeError(

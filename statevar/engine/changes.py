@@ -28,7 +28,7 @@ from statevar.cells.watch import (
     setting_mode,
 )
 from statevar.cells.watch_state import MEMBERS, HasWatchState, Observation, Reading, Watched
-from statevar.engine.additions import Additions, Change, are_dropped, compare, pass_values_on
+from statevar.engine.additions import Additions, Change, compare, pass_values_on, stays_unseen
 from statevar.errors import TraceError
 from statevar.graph.foreign import advice_for, arrays_in, foreign_state
 from statevar.guards import is_value, items_of
@@ -273,9 +273,12 @@ class UndoingFrame(Frame):
                 raise _refusal(change, self.may_add)
             has_more |= found.has_more
             renewed += found.renewed
-            holders = [change.owner, jax.tree.leaves(result, is_stateful)] if found.renewed else []
-            if not are_dropped((old for _, old in found.renewed), holders):
-                raise _refusal(change, self.may_add)
+            if found.renewed and not stays_unseen(found.renewed, change.owner, result):
+                raise TraceError(
+                    f"Cannot change {change.description} inside a transform that also returns the "
+                    "variable or keeps the old one. The old one is reused for the new value, so "
+                    "that the function need not be traced again. Return or keep its .value."
+                )
             if found.renewed and not found.has_more:
                 self._accepted.add(id(change))
             elif not (isinstance(change, _Assignment) and change.as_mode_change()):

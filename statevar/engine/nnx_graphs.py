@@ -6,6 +6,7 @@ the traced arrays. What it does to them comes back with its result, and is done 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import functools
@@ -34,6 +35,7 @@ class Copies:
         self.numbers = {id(node): number for number, node in enumerate(nodes)}
         self.before = list(map(record_of, nodes))
         self.spent: Collection[int] = ()
+        self._repeated = structure.repeated
 
     def is_unchanged(self, number: int, now: Record) -> bool:
         before = self.before[number]
@@ -41,11 +43,19 @@ class Copies:
         has_same_leaves = all(map(operator.is_, now.leaves, before.leaves))
         return has_same_leaves and not is_spent and now.differs_only_in_leaves(before)
 
+    def refuse_writes_to_repeated(self) -> None:
+        """Of an object that was taken apart twice, each copy would miss the other's changes."""
+        for number in self._repeated:
+            if not self.is_unchanged(number, record_of(node := self.nodes[number])):
+                what = f"a write to {self.name_of(node)}"
+                raise cannot_keep(what, "a call that treats it as two, since it is passed twice")
+
     def written(self, where: str, but: PyTree = None) -> dict[int, Any]:
         """The new arrays by the number of their leaf, for a transform that can keep nothing else.
 
         The copies in `but` are left out, since they are results, which carry their own changes.
         """
+        self.refuse_writes_to_repeated()
         left_out = set(map(id, flatten(but).nodes))
         found = {}
         for node, before, plan in zip(self.nodes, self.before, self._plans, strict=True):
@@ -100,7 +110,8 @@ class NnxStructure:
         places: For each, the numbers of the leaves that are first reached through it.
         plans: By number. Those after the first `count` are no part of the pytree, but say what
             has become of the arguments.
-        changed: The number of an argument that has changed in more than its arrays, or None.
+        repeated: The numbers of the objects that were taken apart more than once.
+        changes_attributes: Whether an argument has changed in more than its arrays.
     """
 
     def __init__(self, outer: Structure) -> None:
@@ -109,7 +120,8 @@ class NnxStructure:
         self.places: list[range] = []
         self.plans: list[_Plan] = []
         self.count = 0
-        self.changed: int | None = None
+        self.repeated: list[int] = []
+        self.changes_attributes = False
 
     @functools.cached_property
     def tree(self) -> TreeDef:
@@ -147,7 +159,7 @@ class NnxStructure:
             children = map(nodes.__getitem__, plan.children)
             if not (plan.is_unchanged and originals):
                 fill(node, plan.outline, plan.settings, own, children)
-            elif own:
+            elif own and all(isinstance(leaf, jax.Array) for leaf in record_of(node).leaves):
                 # It is returned, and `out_shardings` may have moved its arrays. If it belongs to
                 # an outer trace, it keeps the equal ones that it has.
                 with contextlib.suppress(sys.modules["flax.errors"].TraceContextError):
@@ -189,13 +201,17 @@ class Flattened(NamedTuple):
     nodes: Sequence[Any] = ()
 
 
-def flatten(value: PyTree, copies: Copies | None = None, *, with_changes: bool = True) -> Flattened:
+def flatten(
+    value: PyTree, copies: Copies | None = None, *, with_changes: bool = True, apart: bool = False
+) -> Flattened:
     """As `trees.flatten`, but an NNX object is taken apart once, however often it is held.
 
     Args:
         value: Any pytree.
         copies: What the function that returned `value` was given.
         with_changes: Whether to add what has changed in the copies that are not part of `value`.
+        apart: Whether to keep ties only within each outermost NNX object. As in JAX, two arguments
+            may then be one object, and yet have other axes or tangents.
     """
     classes = nnx_classes()
     items, outer = trees.flatten(value, (Stateful, *classes))
@@ -205,6 +221,8 @@ def flatten(value: PyTree, copies: Copies | None = None, *, with_changes: bool =
     structure, leaves = search.structure, search.leaves
     for item in items:
         start = len(leaves)
+        if apart:
+            search.forget()
         if is_nnx(item):
             structure.roots.append(search.add(item, is_needed=True))
         else:
@@ -212,7 +230,11 @@ def flatten(value: PyTree, copies: Copies | None = None, *, with_changes: bool =
             leaves.append(item)
         structure.places.append(range(start, len(leaves)))
     structure.count = len(structure.plans)
+    if apart:
+        counts = collections.Counter(map(id, search.nodes))
+        structure.repeated = [i for i, node in enumerate(search.nodes) if counts[id(node)] > 1]
     if copies is not None and with_changes:
+        copies.refuse_writes_to_repeated()
         for node in copies.nodes:
             search.add(node, is_needed=False)
     return Flattened(leaves, structure, search.nodes)
@@ -234,6 +256,10 @@ class _Search:
             plans.append(self._plan(self.nodes[len(plans)], is_needed))
         return number
 
+    def forget(self) -> None:
+        """Take what is met from now on for new."""
+        self._numbers = {}
+
     def _number(self, node: Any) -> int:
         number = self._numbers.setdefault(id(node), len(self.nodes))
         if number == len(self.nodes):
@@ -246,7 +272,7 @@ class _Search:
         if copies is not None and (original := copies.numbers.get(id(node))) is not None:
             is_unchanged = copies.is_unchanged(original, record)
             if not record.differs_only_in_leaves(copies.before[original]):
-                self.structure.changed = original
+                self.structure.changes_attributes = True
         if is_unchanged and not is_needed:
             return _Plan(record.outline, [], range(0), (), original, is_unchanged)
         self.leaves += record.leaves

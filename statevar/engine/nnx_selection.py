@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax
 from statevar._util import trees
 from statevar._util.trees import PyTree, is_stateful
 from statevar.engine.capture import TraceFrame
-from statevar.engine.nnx_graphs import Copies, flatten
+from statevar.engine.nnx_graphs import Copies, NnxStructure, flatten
 from statevar.engine.nnx_records import is_nnx, nnx_classes
 from statevar.engine.selection import Selection
 from statevar.state.forms import is_inexact
@@ -38,25 +39,22 @@ class NnxSelection(Selection):
 
     def __init__(self, tree: PyTree, fixed: PyTree, allow_int: bool) -> None:
         roots, others = _nnx_objects(tree), _nnx_objects(fixed)
-        own = flatten(roots)
+        # As in JAX, a weight that is passed twice has a derivative for each place.
+        apart = _share_weights(roots, others)
+        own = flatten(roots, apart=apart)
         self._chosen = [
             place
             for place, leaf in enumerate(own.leaves)
             if allow_int or is_stateful(leaf) or is_inexact(jax.typeof(leaf))
         ]
-        if _shares_weights(own.nodes, others):
-            others = []  # as in JAX, the gradient must not flow through a fixed argument
-        self._lent = flatten([*roots, *others])
-        self._places = {id(root): _Place(number) for number, root in enumerate([*roots, *others])}
-        self._lends_fixed = bool(others)
-        self._own = own
-        with_places = _replaced(tree, lambda root: self._places[id(root)])
+        self._lent, self._own = flatten([*roots, *others], apart=apart), own
+        self._count = len(roots)
+        with_places = _with_places(tree)
         super().__init__((with_places, [own.leaves[place] for place in self._chosen]), fixed)
         self.nnx_objects = self._lent.nodes
         self.structured = functools.partial(
             _gradient, self.structured, own.structure, len(own.leaves), self._chosen
         )
-        self._given = tree
 
     def install(self, frame: TraceFrame, tracers: Sequence[jax.Array]) -> tuple[PyTree, PyTree]:
         (tree, chosen), fixed = super().install(frame, tracers)
@@ -66,18 +64,16 @@ class NnxSelection(Selection):
             leaves[place] = leaf
         roots, nodes = structure.make(leaves)
         frame.copies = Copies(structure, nodes)
-        if self._lends_fixed:
-            fixed = _replaced(fixed, lambda root: roots[self._places[id(root)].number])
-        return _filled(tree, roots), fixed
+        of_fixed = iter(roots[self._count :])
+        return _filled(tree, roots), _replaced(fixed, lambda _: next(of_fixed))
 
     def flattened(self, given: PyTree, subject: str) -> list[jax.Array]:
         """Tangents have the pytree structure of their NNX objects."""
         found: dict[int, object] = {}
         numbered = self._own.structure.unflatten(range(len(self._own.leaves)))
         jax.tree.map(found.__setitem__, numbered, _nnx_objects(given))
-        places = iter([self._places[id(root)] for root in _nnx_objects(self._given)])
-        with_places = _replaced(given, lambda _: next(places))
-        return super().flattened((with_places, [found[place] for place in self._chosen]), subject)
+        chosen = [found[place] for place in self._chosen]
+        return super().flattened((_with_places(given), chosen), subject)
 
 
 def _gradient(
@@ -92,11 +88,20 @@ def _gradient(
     return _filled(tree, structure.unflatten(map(by_place.get, range(count))))
 
 
-def _shares_weights(differentiated: Sequence[Any], others: list[Any]) -> bool:
-    ids = set(map(id, differentiated))
-    shared = [node for node in flatten(others).nodes if id(node) in ids]
+def _share_weights(roots: list[Any], others: list[Any]) -> bool:
+    """Whether a differentiated object has a weight that another argument has too."""
+    _, structure, nodes = flatten([*roots, *others], apart=True)
+    if not isinstance(structure, NnxStructure) or not structure.repeated:
+        return False
+    differentiated = set(map(id, flatten(roots).nodes))
+    shared = [nodes[number] for number in structure.repeated if id(nodes[number]) in differentiated]
     leaves = flatten(shared).leaves
     return any(not is_stateful(leaf) and is_inexact(jax.typeof(leaf)) for leaf in leaves)
+
+
+def _with_places(tree: PyTree) -> PyTree:
+    numbers = itertools.count()
+    return _replaced(tree, lambda _: _Place(next(numbers)))
 
 
 def _is_opaque(node: object) -> bool:

@@ -86,7 +86,7 @@ def follow_object(survey: Survey, found: Found, extent: Extent, opened: set[str]
             survey.guard(found, places.SLOT, name, of_parts)
     elif not users_bases(cls):  # a library computes with these, as SciPy does with a sparse matrix
         for name, value in attributes(obj).items():
-            if is_compared_array(value):
+            if is_compared_array(value) or is_a(value, jax.Array):
                 guard_attribute(survey, found, name, Extent.PASSED)
 
 

@@ -89,12 +89,14 @@ def _sets_mode(method: Any) -> bool:
     if not inspect.isfunction(function) or is_ours(function):
         return False
     parameters = list(inspect.signature(function).parameters.values())[1:]
-    if parameters and (parameters[0].name == "mode" or type(parameters[0].default) is bool):
+    if parameters and parameters[0].name == "mode":
         return _takes(function, True) or _takes(function)
     names = set(function.__code__.co_names)
     calls_base = bool(names & {"super", "Module"}) and bool(names & {"train", "eval"})
-    passes_on = not parameters or parameters[0].default is inspect.Parameter.empty
-    return _takes(function) and passes_on and (calls_base or "training" in names)
+    # With a first parameter such as `epochs=3`, it is a loop that sets the mode as it starts.
+    first = parameters[0].default if parameters else True
+    takes_mode = type(first) is bool or first is inspect.Parameter.empty
+    return _takes(function) and takes_mode and (calls_base or "training" in names)
 
 
 def _takes(method: Any, /, *args: object, **kwargs: object) -> bool:

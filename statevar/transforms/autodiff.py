@@ -14,7 +14,7 @@ from statevar._util.trees import PyTree, Stateful, flatten, is_stateful
 from statevar._util.user_code import warn
 from statevar.cells.cell import Binding, Cell
 from statevar.cells.frames import RuleBarrier
-from statevar.engine.arguments import Args, Kwargs, as_tuple
+from statevar.engine.arguments import Args, Kwargs, as_tuple, refuse_nnx_option
 from statevar.engine.capture import TraceFrame, commit, with_type_of
 from statevar.engine.nnx_records import is_nnx, nnx_classes
 from statevar.engine.nnx_selection import select
@@ -173,6 +173,8 @@ class _Call(_Run):
 
 
 def _positions(argnums: Argnums, count: int) -> tuple[int, ...]:
+    for entry in argnums if isinstance(argnums, Sequence) else [argnums]:
+        refuse_nnx_option(entry, "argnums")
     given = as_tuple(argnums)
     if any(not -count <= i < count for i in given):
         raise TypeError(

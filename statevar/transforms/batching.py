@@ -84,7 +84,7 @@ def vmap(
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
     def run(*args: object, **kwargs: object) -> PyTree:
-        split = Split(mark_static(args, kwargs, is_method=has_self))
+        split = Split(mark_static(args, kwargs, is_method=has_self), apart=True)
         # As in JAX, keyword arguments are mapped over axis 0.
         leaf_axes = entry_for_each_leaf((in_axes, 0), split.structure, "in_axes")
         with splitting(_mapped_variables(mapped, split.leaves, leaf_axes)) as cell_axes:

@@ -141,7 +141,7 @@ def _stage_branch(branch: Function, operands: Split) -> _Branch:
 
     def run(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         given, copies = operands.lend(arrays)
-        result = Split(branch(*given), copies)
+        result = Split(branch(*given), copies, apart=True)
         written = {} if copies is None else copies.written(_PERHAPS)
         found.append((result, list(written)))
         return *result.take_arrays(), *written.values()

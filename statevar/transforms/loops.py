@@ -169,7 +169,7 @@ def _scan(
     xs: PyTree,
     record: dict[str, Variable],
 ) -> PyTree:
-    (f,), inputs = functions, Split(xs).check("loop input")
+    (f,), inputs = functions, Split(xs, apart=True).check("loop input")
     stacks = splittable_variables([leaf for leaf in inputs.leaves if is_stateful(leaf)])
     with splitting({variable: checked_axes(variable, 0) for variable in stacks}) as cell_axes:
         sliced = list(cell_axes)

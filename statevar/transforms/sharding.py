@@ -73,7 +73,7 @@ def shard_map(
 
     @functools.wraps(f, updated=())
     def mapped(*args: object) -> PyTree:
-        split = Split(mark_static(args, {}, is_method=has_self)[0]).check()
+        split = Split(mark_static(args, {}, is_method=has_self)[0], apart=True).check()
         leaf_specs = entry_for_each_leaf(in_specs, split.structure, "in_specs")
         specs = [leaf_specs[place] or jax.P() for place in split.places]
         frame = _DeviceFrame(mesh or jax.sharding.get_abstract_mesh(), axis_names)

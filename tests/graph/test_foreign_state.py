@@ -70,4 +70,7 @@ def test_reads_and_settings_do_not_warn(library):
     model.flag = library.State("text")
     assert not sv.variables(model)
     model.gain = library.State(jnp.float32(2))
-    assert sv.jit(lambda x: model.gain.value * x)(3.0) == 6
+    scaled = sv.jit(lambda x: model.gain.value * x)
+    assert scaled(3.0) == 6
+    model.gain.value = jnp.float32(4)
+    assert scaled(3.0) == 12

@@ -89,10 +89,14 @@ def test_a_training_loop_of_that_name_is_not_called():
         def eval(self):
             return 1 / 0
 
-    parent = holding(a=WithData(), b=WithDefaults())
+    class Verbose(sv.Module):
+        def train(self, verbose=False):
+            raise NotImplementedError
+
+    parent = holding(a=WithData(), b=WithDefaults(), c=Verbose())
     for mode in (False, True):
         parent.train(mode)
-        assert parent.a.training is parent.b.training is mode
+        assert parent.a.training is parent.b.training is parent.c.training is mode
 
 
 def test_all_modules_change_or_none():

@@ -161,7 +161,7 @@ def test_a_stack_keeps_the_writes_of_each_row(run, disabled):
     assert stack.total[...].tolist() == [1, 11, 102] and stack.bare.tolist() == [2, 21, 202]
 
 
-@pytest.mark.parametrize("name", ["jit", "remat", "grad", "grad of the object", "cond"])
+@pytest.mark.parametrize("name", ["jit", "remat", "grad", "cond"])
 def test_one_object_may_be_passed_twice(name):
     def twice(both, x):
         assert both[0] is both[1]["again"] and both[0].total is both[2]
@@ -367,3 +367,50 @@ sv.jit(sv.grad(lambda p: sv.cond(True, lambda x: x, lambda x: -x, p["a"])))({"a"
 assert "flax" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_an_object_that_is_passed_twice_may_be_treated_as_two():
+    def both(a, b):
+        return 3 * a.total[...] + 4 * b.total[...].sum()
+
+    model, stack = Counter(1.0), Counter(jnp.arange(3.0))
+    tangents = jax.tree.map(jnp.ones_like, model), jax.tree.map(jnp.zeros_like, model)
+
+    def step(_, pair):
+        return jax.tree.map(lambda x: x + 1, pair[0]), pair[1]
+
+    for use in (
+        lambda by: by.jvp(both, (model, model), tangents),
+        lambda by: by.vjp(both, model, model)[1](1.0),
+        lambda by: by.grad(both, (0, 1))(model, model),
+        lambda by: by.vmap(both, (0, None))(stack, stack),
+        lambda by: getattr(by, "lax", by).fori_loop(0, 2, step, (model, model)),
+        lambda by: getattr(by, "lax", by).cond(
+            True, lambda m: step(0, (m, m)), lambda m: (m, m), model
+        ),
+    ):
+        jax.tree.map(np.testing.assert_array_equal, use(sv), use(jax))
+    for writing in (sv.grad(lambda a, b: a(1.0)), sv.vmap(lambda a, b: a(1.0), None, axis_size=2)):
+        with pytest.raises(sv.TraceError, match=r"passed twice.*sv\.from_nnx"):
+            writing(model, model)
+
+    other = nnx.Sequential(Counter())
+    other.shared = model
+    sv.grad(lambda a, b: a.total[...] * b(1.0))(model, other)
+    assert other.layers[0].total[...] == 1 and other.shared is model
+
+
+def test_a_variable_may_change_its_structure_and_a_table_stays_as_it_is():
+    model, cache = Counter(), nnx.Cache(None)
+    table = model.table = np.array([1e-60])
+    step = sv.jit(lambda m, c, x: (c.set_value((c.get_value(), x)), m.total, nnx.Sequential(m)))
+    sv.jit(lambda c: c.set_value(1.0))(nnx.Cache(None))
+    step(model, cache, 1.0), step(model, cache, 2.0)
+    assert cache.get_value() == ((None, 1), 2) and model.table is table
+
+
+def test_nnxs_own_options_are_refused_by_name():
+    with pytest.raises(TypeError, match=r"in_axes takes no nnx\.StateAxes.*sv\.from_nnx"):
+        sv.vmap(lambda m: 0, nnx.StateAxes({...: 0}))(Counter(jnp.ones(2)))
+    with pytest.raises(TypeError, match=r"argnums takes no nnx\.DiffState"):
+        sv.grad(lambda m: 0.0, nnx.DiffState(0, nnx.Param))(Counter())

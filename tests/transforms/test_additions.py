@@ -186,12 +186,12 @@ def test_a_new_variable_is_one_object_in_the_module_and_the_result():
     def add():
         model.a = model.b = sv.Variable(1.0) if "a" not in vars(model) else model.a
         model.state = sv.Variable(2.0)
-        return model.a, model.state
+        return model.a, model
 
     step = sv.jit(add)
     for _ in range(3):
-        a, renewed = step()
-        assert a is model.a is model.b and renewed is model.state
+        a, same = step()
+        assert a is model.a is model.b and same is model
 
 
 def test_generate_with_init_cache_settles():
@@ -231,6 +231,7 @@ def keep_the_old_one(model):
         lambda m: m.layers.insert(0, sv.Variable(jnp.ones(2))),
         lambda m: m.listed.clear(),
         lambda m: (m.state, setattr(m, "state", sv.Variable(5.0)))[0],
+        lambda m: (setattr(m, "state", sv.Variable(5.0)), m.state),
         keep_the_old_one,
     ],
 )
@@ -240,7 +241,7 @@ def test_members_cannot_be_removed_or_replaced_by_others(change):
     model.listed = sv.var_list([sv.Variable(4.0)])
     model.tied = other.tied = sv.Variable(6.0)
     before = state(model)
-    with pytest.raises(sv.TraceError, match="may add variables and modules, but not remove"):
+    with pytest.raises(sv.TraceError, match=r"but not remove|or keeps the old one"):
         sv.jit(change)(model)
     assert state(model) == before
 
