@@ -8,6 +8,8 @@ from statevar._jax.avals import (
     Aval,
     array_aval,
     at_least_zero,
+    is_committed,
+    is_on_host,
     is_weak,
     key_implementations,
     placement,
@@ -59,6 +61,7 @@ from statevar._jax.traces import (
     outside_traces,
     released_on_error,
     shows_all_frames,
+    traces_around_shard_maps,
     under_trace,
 )
 
@@ -94,8 +97,10 @@ __all__ = [
     "has_stale_conversion",
     "in_callback",
     "inner_constants",
+    "is_committed",
     "is_listener",
     "is_nan_error",
+    "is_on_host",
     "is_staging",
     "is_weak",
     "jit_is_disabled",
@@ -113,6 +118,7 @@ __all__ = [
     "row_aval",
     "shows_all_frames",
     "spoil_caches",
+    "traces_around_shard_maps",
     "under_trace",
     "varying_axes",
 ]

@@ -11,6 +11,8 @@ from jax.typing import DTypeLike
 
 Aval: TypeAlias = jax.core.ShapedArray
 
+_HOST = jax.memory.Space.Host
+
 
 def array_aval(shape: Sequence[int], dtype: DTypeLike) -> Aval:
     return jax.core.ShapedArray(tuple(shape), dtype)
@@ -44,6 +46,18 @@ def key_implementations() -> list[str]:
 def at_least_zero(length: int) -> int:
     """`max(length, 0)`, for a symbolic length too."""
     return jax.core.max_dim(length, 0)
+
+
+def is_on_host(value: Any) -> bool:
+    """JAX leaves the memory out of the type of some arrays on a single device."""
+    if value.aval.memory_space is _HOST:
+        return True
+    return is_committed(value) and value.sharding.memory_kind not in (None, "device")
+
+
+def is_committed(value: object) -> bool:
+    """Whether this is a concrete array that was put on its devices, and so stays there."""
+    return not isinstance(value, jax.core.Tracer) and getattr(value, "_committed", False)
 
 
 def placement(arrays: Sequence[Any]) -> list[object]:

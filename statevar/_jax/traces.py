@@ -48,6 +48,16 @@ def enclosing_traces(trace: Trace) -> Iterator[Trace]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def traces_around_shard_maps() -> Iterator[Trace]:
+    """JAX cuts the chain for the body of a `shard_map` too. Its own functions know the rest."""
+    file = inspect.unwrap(jax.shard_map).__code__.co_filename
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_filename == file and frame.f_code.co_varnames[:1] == ("trace",):
+            yield frame.f_locals["trace"]
+        frame = frame.f_back
+
+
 def may_be_cached(trace: Trace) -> bool:
     """Whether JAX may keep what a function closed over under `trace`, and use it again."""
     return trace is not EAGER and type(trace).__name__ not in _UNCACHED_TRACES

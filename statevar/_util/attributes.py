@@ -10,8 +10,14 @@ from typing import Any
 
 from statevar._util.settings_key import equality_key
 
-#: Stands for an attribute that does not exist, since None is an ordinary value.
-MISSING: Any = object()
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "<not given>"
+
+
+#: Stands for an attribute or an argument that does not exist, since None is an ordinary value.
+MISSING: Any = _Missing()
 
 _INTERNAL_SLOTS = frozenset(
     {

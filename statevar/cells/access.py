@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
+from jax.sharding import Sharding
 
 from statevar import _jax
 from statevar._util.user_code import warn
 from statevar.cells.cell import Binding, Cell, Holder, Stored, buffer_lock, store_together
-from statevar.cells.convert import Placeholder, checked, placed, to_array
+from statevar.cells.convert import Placeholder, checked, to_array
 from statevar.cells.frames import Frame, binding_of, current_frame, innermost, peek
+from statevar.cells.placing import fetched, is_offloaded, placed
 from statevar.errors import StaleReadWarning, TraceError
 
 
@@ -29,10 +32,15 @@ def read_held(cell: Cell) -> Stored:
     return binding.shared()
 
 
-def read(cell: Cell) -> jax.Array:
-    """The current array."""
+def read_stored(cell: Cell) -> jax.Array:
+    """The current array, in whichever memory it is."""
     value = read_held(cell)
     return value.array(cell) if isinstance(value, Placeholder) else value
+
+
+def read(cell: Cell) -> jax.Array:
+    """The current array, ready to compute with."""
+    return fetched(read_stored(cell))
 
 
 def read_together(cells: Sequence[Cell], reader: Callable[[Cell], Stored] = read) -> list[Stored]:
@@ -42,7 +50,7 @@ def read_together(cells: Sequence[Cell], reader: Callable[[Cell], Stored] = read
 
 
 def look(cell: Cell) -> jax.Array:
-    """`read`, for a caller that holds `buffer_lock` until it has done with the array."""
+    """`read_stored`, for a caller that holds `buffer_lock` until it has done with the array."""
     is_direct = isinstance(cell.value, Holder) and current_frame() is None and cell.home is None
     value = cell.value.look(cell) if is_direct else read_held(cell)
     return value.array(cell) if isinstance(value, Placeholder) else value
@@ -70,12 +78,28 @@ def _prepared(cell: Cell, value: object, check: bool, subject: object) -> tuple[
             "Return it from the transformed function and assign the result."
         )
     if check and aval is not None:
+        _warn_of_other_memory(cell, value, layout.sharding)
         value = checked(value, aval.shape, aval.dtype, layout.batch_axis, subject)
     elif check or not isinstance(value, Placeholder):
         value = to_array(value, subject)
     binding.check_write(cell, value)
     _jax.forget_values()
-    return binding, value if isinstance(value, Placeholder) else placed(value, layout.sharding)
+    if isinstance(value, Placeholder):
+        return binding, value
+    return binding, placed(value, layout.sharding, layout.order)
+
+
+def _warn_of_other_memory(cell: Cell, value: Any, sharding: Sharding | None) -> None:
+    """Every computation gives an array on its devices, so only one on the host was put there."""
+    if sharding is None or cell.state.has_warned_of_memory or not _jax.is_committed(value):
+        return
+    given, own = value.sharding.memory_kind, sharding.memory_kind
+    if is_offloaded(value.sharding) and given != own:
+        cell.state.has_warned_of_memory = True
+        warn(
+            f"The array assigned to {cell} is in {given} memory, but a variable keeps its place, "
+            f"which is {own} memory. To move it, call sv.shard(..., memory_kind={given!r})."
+        )
 
 
 def write(cell: Cell, value: object) -> None:

@@ -17,6 +17,7 @@ from jax.sharding import Sharding
 from statevar import _jax
 from statevar._util.signals import exhaust
 from statevar.cells import plain_jax
+from statevar.cells.placing import axis_order, is_offloaded, sharding_to_keep
 from statevar.cells.watch_state import VariableState, epochs, next_serial
 
 BATCH_AXIS = "batch"
@@ -34,10 +35,15 @@ class Layout(NamedTuple):
     batch_axis: int | None = None
     axis_names: tuple[str | None, ...] | None = None
     sharding: Sharding | None = None
+    #: The order in which devices store the axes, from major to minor, if it is not the usual one.
+    order: tuple[int, ...] | None = None
+
+    def unplaced(self) -> Layout:
+        return Layout(self.batch_axis, self.axis_names)
 
     def without_axis(self, axis: int) -> Layout:
         """The layout of one lane or row."""
-        batch, names, sharding = self
+        batch, names, sharding, _ = self
         if batch == axis:
             batch = None
         elif batch is not None and batch > axis:
@@ -48,7 +54,7 @@ class Layout(NamedTuple):
 
     def with_axis(self, axis: int) -> Layout:
         """The layout of a stack of these."""
-        batch, names, sharding = self
+        batch, names, sharding, _ = self
         if batch is not None and batch >= axis:
             batch += 1
         if names is not None:
@@ -64,14 +70,6 @@ def _spliced(
         return None
     spec = tuple(sharding.spec)
     return sharding.update(spec=jax.P(*spec[:start], *entries, *spec[stop:]))
-
-
-def mesh_sharding(value: Stored) -> Sharding | None:
-    """The sharding of a concrete value that lives on a mesh or on several devices, else None."""
-    sharding = getattr(value, "sharding", None)
-    if isinstance(sharding, jax.NamedSharding):
-        return sharding if isinstance(sharding.mesh, jax.sharding.Mesh) else None
-    return sharding if sharding is not None and sharding.num_devices > 1 else None
 
 
 class Holder:
@@ -137,6 +135,10 @@ class Cell(Binding):
         is_stream: Whether it holds random keys, which each lane of a `vmap` needs its own of.
         is_baked_in: Whether plain JAX may have its value in a cached trace.
         followers: Cells, such as those of optimizer state, that go to devices along with this one.
+        leader: The cell that this one follows.
+        has_own_spec: Whether it was given a spec apart from that one's, and so keeps it.
+        has_own_memory: The same for its kind of memory.
+        is_offloaded: Whether it lives in host memory, so that a read has to fetch it.
         before_assignment: Is told of each value that the user assigns, if it is not None.
         fast_aval: The type that an eager write may store with no further work, if there is one.
     """
@@ -147,10 +149,14 @@ class Cell(Binding):
         "born",
         "fast_aval",
         "followers",
+        "has_own_memory",
+        "has_own_spec",
         "home",
         "is_baked_in",
+        "is_offloaded",
         "is_stream",
         "label",
+        "leader",
         "state",
         "tracked",
         "variable",
@@ -163,7 +169,9 @@ class Cell(Binding):
         self.state, self.label = state, label
         self.born, self.home, self.variable = state.born, state.home, state.variable
         self.tracked = True
-        self.is_stream = self.is_baked_in = False
+        self.is_stream = self.is_baked_in = self.has_own_spec = self.has_own_memory = False
+        self.is_offloaded = is_offloaded(layout.sharding)
+        self.leader: weakref.ref[Cell] | None = None
         self.followers: tuple[weakref.ref[Cell], ...] = ()
         self.before_assignment: Callable[[Stored], None] | None = None
         self.fast_aval: _jax.Aval | None = None
@@ -202,20 +210,22 @@ class Cell(Binding):
 
     def adopt_type(self, value: Stored) -> None:
         """Take the type and sharding of `value`, and tell cached traces if they are new."""
-        aval, sharding = value.aval, self.layout.sharding
+        aval, (_, _, sharding, order) = value.aval, self.layout
         if not isinstance(value, _jax.Tracer):
-            found = mesh_sharding(value)
+            found = sharding_to_keep(value)
             # An abstract value that names no devices leaves the planned sharding as it is.
-            if found is not None or not isinstance(value, Holder):
+            if not isinstance(value, Holder):
+                sharding, order = found, None if found is None else axis_order(value)
+            elif found is not None:
                 sharding = found
-        if aval != self.aval or sharding != self.layout.sharding:
+        if aval != self.aval or (sharding, order) != self.layout[2:]:
             self.aval = aval
-            self.relayout(self.layout._replace(sharding=sharding))
+            self.relayout(self.layout._replace(sharding=sharding, order=order))
         is_simple = self.home is None and sharding is None and self.before_assignment is None
         self.fast_aval = aval if is_simple else None
 
     def relayout(self, layout: Layout) -> None:
-        self.layout = layout
+        self.layout, self.is_offloaded = layout, is_offloaded(layout.sharding)
         self.fast_aval = None
         epochs.structure = next_serial()
 

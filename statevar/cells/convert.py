@@ -225,14 +225,3 @@ def _may_adapt(array: Any, dtype: Any) -> bool:
         narrow, wide = jnp.iinfo(array.dtype), jnp.iinfo(dtype)
         return bool(wide.min <= narrow.min and narrow.max <= wide.max)
     return True
-
-
-def placed(value: jax.Array, sharding: Sharding | None) -> jax.Array:
-    """`value` laid out over devices as `sharding` says."""
-    if sharding is None:
-        return value
-    if not isinstance(value, _jax.Tracer) and _jax.current_trace() is _jax.EAGER:
-        return value if value.sharding == sharding else jax.device_put(value, sharding)
-    if isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes:
-        return jax.device_put(value, sharding)
-    return jax.lax.with_sharding_constraint(value, sharding)

@@ -215,7 +215,7 @@ def resolve(
     """
     while frame is not None and not frame.takes(cell):
         frame = frame.parent
-    route = _route_to(cell, frame, trace)
+    route = _route_to(cell, frame, trace) or _route_out_of_shard_map(cell, frame, trace)
     if route is None:
         return _out_of_reach(cell, writing)
     keeper, crossed = route
@@ -253,6 +253,13 @@ def _route_to(cell: Cell, frame: Frame | None, trace: _jax.Trace) -> _Route | No
             has_left_frame = frame is not None and cell.born < frame.opened
             return None if has_left_frame else _Route(None, crossed)
         crossed.append(level)
+    return None
+
+
+def _route_out_of_shard_map(cell: Cell, frame: Frame | None, trace: _jax.Trace) -> _Route | None:
+    for around in _jax.traces_around_shard_maps():
+        if (route := _route_to(cell, frame, around)) is not None:
+            return _Route(route.keeper, [*_jax.enclosing_traces(trace), *route.crossed])
     return None
 
 

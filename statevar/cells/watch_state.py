@@ -109,16 +109,17 @@ class VariableState(WatchState):
         variable: It is weak, since cached traces hold cells and must keep no model alive.
         site: The file and line that made the variable.
         is_rebuilt: Whether it was made as a pytree, as by `jax.lax.stop_gradient(variable)`.
+        has_warned_of_memory: Whether an array in another kind of memory was assigned to it.
         is_in_class_body: Whether it was made there, as the default of a dataclass's field is.
     """
 
-    __slots__ = ("is_in_class_body", "is_rebuilt", "site", "variable")
+    __slots__ = ("has_warned_of_memory", "is_in_class_body", "is_rebuilt", "site", "variable")
 
     def __init__(self, variable: Any, site: str | None) -> None:
         _jax.check_assumptions()
         super().__init__()
         self.variable, self.site, self.is_rebuilt = weakref.ref(variable), site, False
-        self.is_in_class_body = False
+        self.is_in_class_body = self.has_warned_of_memory = False
 
     def __str__(self) -> str:
         variable = self.variable()

@@ -166,8 +166,8 @@ def _placement(cell: Cell) -> Any:
             return planned
         mesh = jax.sharding.get_mesh()
         fits = not mesh.empty and planned.mesh == mesh.abstract_mesh
-        return jax.NamedSharding(mesh, planned.spec) if fits else None
-    value = access.read(cell)
+        return planned.update(mesh=mesh) if fits else None
+    value = access.read_stored(cell)
     return value.sharding if value.committed else None
 
 

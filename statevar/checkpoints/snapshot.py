@@ -61,7 +61,7 @@ class Snapshot:
         if not is_whole_model:
             _refuse_loose_values(target)
             warn_of_dropped_members(target)
-        read = access.look if copy else access.read
+        read = access.look if copy else access.read_stored
         transfers = {}
         self._types: dict[str, _jax.Aval] = {}
         self._cells = cells_by_path(self._graph.variables)

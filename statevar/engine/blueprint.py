@@ -27,6 +27,7 @@ from statevar._util.trees import PyTree, Structure, flatten, is_stateful
 from statevar.cells import access
 from statevar.cells.cell import Cell
 from statevar.cells.convert import Placeholder, is_numeric
+from statevar.cells.placing import sent_home
 from statevar.cells.watch import note_read
 from statevar.engine import nnx_graphs
 from statevar.engine.additions import Additions, Change
@@ -346,7 +347,7 @@ class Planner:
             return value
         number = len(self.arrays)
         self._arrays_of[id(variable)].append(number)
-        self.arrays.append(access.read(cell))
+        self.arrays.append(sent_home(access.read_stored(cell), cell.layout.sharding))
         self.loose[number] = (
             f"no path leads to a {type(variable).__name__} in {self._attribute}, so it could not "
             "be mapped later. Hold it, or its module, in an attribute, list or dict, or return it "
@@ -386,6 +387,7 @@ def _fill_attributes(names: tuple[str, ...], obj: object, *values: object) -> No
     own = dict(zip(names, values, strict=True))
     if isinstance(obj, Module):
         fill_module(obj, own)
+        obj._after_copying()
     else:
         set_attributes(obj, own)
 

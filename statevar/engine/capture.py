@@ -20,6 +20,7 @@ from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.cell import Binding, Cell, Layout
 from statevar.cells.frames import current_trace, peek
+from statevar.cells.placing import fetched
 from statevar.engine.blueprint import Blueprint, TakenApart, take_apart
 from statevar.engine.changes import ModeChange, UndoingFrame
 from statevar.engine.nnx_graphs import Copies
@@ -258,7 +259,8 @@ def named(fn: Function, name: str) -> Function:
 
 
 def read_all(cells: Iterable[Cell]) -> dict[Cell, jax.Array]:
-    return {cell: access.read(cell) for cell in cells}
+    """The values as a staged function takes them. It fetches those on the host for itself."""
+    return {cell: access.read_stored(cell) for cell in cells}
 
 
 def commit(writes: Mapping[Cell, jax.Array]) -> None:
@@ -274,4 +276,6 @@ def with_type_of(value: jax.Array, aval: _jax.Aval) -> jax.Array:
         value = jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
     if own.sharding.spec != aval.sharding.spec and aval.sharding.mesh.explicit_axes:
         value = jax.sharding.reshard(value, aval.sharding)
+    if own.memory_space != aval.memory_space:
+        value = fetched(value)
     return value

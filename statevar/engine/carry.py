@@ -50,7 +50,7 @@ class Carry:
         self._sliced = sliced
         #: The carry as the body returns it, which may have its dicts in another order.
         self._returned = self.split.structure
-        #: Variables that come to differ between devices in the loop, under `shard_map`.
+        #: Variables that come to differ between devices in the loop, or leave the host for it.
         self._widened: dict[Cell, _jax.Aval] = {}
 
     def step(self, arrays: Sequence[jax.Array], body: Function) -> tuple[list[jax.Array], PyTree]:
@@ -170,14 +170,17 @@ class Carry:
                     f"The loop's body changes {cell} from {type_name(old)} to {type_name(new)}, "
                     "but a compiled loop needs fixed shapes. Resize it before the loop."
                 )
-            if cell not in self._sliced and not _jax.varying_axes(new) <= _jax.varying_axes(old):
+            # A variable from the host is fetched once, and stays on its devices for all steps.
+            is_wider = not _jax.varying_axes(new) <= _jax.varying_axes(old)
+            is_wider |= cell.is_offloaded and old.memory_space != new.memory_space
+            if cell not in self._sliced and is_wider:
                 self._widened[cell] = jax.typeof(with_type_of(self.first_value(cell), new))
                 widened = True
         return widened
 
     def first_value(self, cell: Cell) -> jax.Array:
         """What the loop starts with for a variable that it carries."""
-        value = access.read(cell)
+        value = access.read_stored(cell)
         return with_type_of(value, self._widened[cell]) if cell in self._widened else value
 
 

@@ -19,7 +19,16 @@ import jax
 
 from statevar._util import trees
 from statevar._util.trees import PyTree, Stateful, Structure, TreeDef
-from statevar.engine.nnx_records import Outline, Record, blank, fill, is_nnx, nnx_classes, record_of
+from statevar.engine.nnx_records import (
+    Outline,
+    Record,
+    blank,
+    fill,
+    holds_one_array,
+    is_nnx,
+    nnx_classes,
+    record_of,
+)
 from statevar.errors import TraceError
 
 
@@ -92,13 +101,15 @@ class _Plan(NamedTuple):
     """How to make one NNX object."""
 
     outline: Outline
-    settings: list[Any]
+    settings: Sequence[Any]
     #: The numbers of its leaves, and of the objects that it holds.
     places: range
     children: tuple[int, ...]
     #: If it is the copy of an argument: the number of that, and whether it is still the same.
     original: int | None = None
     is_unchanged: bool = False
+    #: Whether that is a variable, in which nothing but its one array has changed.
+    is_assignment: bool = False
 
 
 class NnxStructure:
@@ -155,11 +166,16 @@ class NnxStructure:
             is_new = plan.original is None or not originals
             nodes.append(blank(plan.outline) if is_new else originals[plan.original])  # type: ignore[index]
         for node, plan in zip(nodes, plans, strict=True):
+            if originals and plan.is_assignment:  # most are, so this is a short cut
+                node.set_raw_value(leaves[plan.places.start])
+                continue
+            if originals and plan.is_unchanged and not plan.places:
+                continue
             own = leaves[plan.places.start : plan.places.stop]
             children = map(nodes.__getitem__, plan.children)
             if not (plan.is_unchanged and originals):
                 fill(node, plan.outline, plan.settings, own, children)
-            elif own and all(isinstance(leaf, jax.Array) for leaf in record_of(node).leaves):
+            elif all(isinstance(leaf, jax.Array) for leaf in record_of(node).leaves):
                 # It is returned, and `out_shardings` may have moved its arrays. If it belongs to
                 # an outer trace, it keeps the equal ones that it has.
                 with contextlib.suppress(sys.modules["flax.errors"].TraceContextError):
@@ -176,7 +192,9 @@ class NnxStructure:
         for number, plan in enumerate(self.plans):
             alike = [other.plans[number] for other in others]
             if any(other.original != plan.original for other in alike):
-                self.plans[number] = plan._replace(original=None, is_unchanged=False)
+                self.plans[number] = plan._replace(
+                    original=None, is_unchanged=False, is_assignment=False
+                )
             elif not all(other.is_unchanged for other in alike):
                 self.plans[number] = plan._replace(is_unchanged=False)
 
@@ -268,13 +286,18 @@ class _Search:
 
     def _plan(self, node: Any, is_needed: bool) -> _Plan:
         record, start, copies = record_of(node), len(self.leaves), self._copies
-        original, is_unchanged = None, False
+        original, is_unchanged, is_assignment = None, False, False
         if copies is not None and (original := copies.numbers.get(id(node))) is not None:
             is_unchanged = copies.is_unchanged(original, record)
             if not record.differs_only_in_leaves(copies.before[original]):
                 self.structure.changes_attributes = True
+            elif not is_unchanged:
+                is_assignment = holds_one_array(record.outline)
         if is_unchanged and not is_needed:
             return _Plan(record.outline, [], range(0), (), original, is_unchanged)
         self.leaves += record.leaves
-        places, children = range(start, len(self.leaves)), tuple(map(self._number, record.children))
-        return _Plan(record.outline, record.settings, places, children, original, is_unchanged)
+        places = range(start, len(self.leaves))
+        children = tuple(map(self._number, record.children)) if record.children else ()
+        return _Plan(
+            record.outline, record.settings, places, children, original, is_unchanged, is_assignment
+        )

@@ -93,9 +93,9 @@ class Record(NamedTuple):
     """
 
     outline: Outline
-    settings: list[Any]
-    leaves: list[Any]
-    children: list[Any]
+    settings: Sequence[Any]
+    leaves: Sequence[Any]
+    children: Sequence[Any]
 
     def differs_only_in_leaves(self, other: Record) -> bool:
         return (
@@ -109,8 +109,12 @@ def record_of(node: Any) -> Record:
     cls: Any = type(node)
     marks = state = None
     if _is_variable_class(cls):
-        fields = node.get_metadata()
-        fields[_VALUE] = node.get_raw_value()
+        fields, value = node.get_metadata(), node.get_raw_value()
+        kind: Any = type(value)
+        outline, metadata = _variable_outline(cls, kind, *fields)
+        if metadata is not None:  # most objects are such, so this is a short cut
+            return Record(outline, metadata(fields), (value,), ())
+        fields[_VALUE] = value
     else:
         marks, fields = _Marks.of(getattr(node, _MARKS)), vars(node).copy()
         state = jax.tree_util.tree_structure(fields.pop(_STATE))
@@ -150,6 +154,14 @@ def _outline(
     return Outline(cls, marks, state, tuple(map(tuple, by_role)))
 
 
+@functools.lru_cache(maxsize=4096)
+def _variable_outline(cls: Any, kind: Any, *names: str) -> tuple[Outline, Any]:
+    """If the variable holds one array, with a function that picks the settings from metadata."""
+    outline = _outline(cls, None, None, (*names, _VALUE), (*[object] * len(names), kind))
+    settings, leaves, *_ = outline.names
+    return outline, operator.itemgetter(*settings) if leaves and len(settings) > 1 else None
+
+
 def _goes_by_value(cls: Any) -> bool:
     """In a class with `pytree=False` no field is marked. Arrays are data there, and numbers not."""
     return not getattr(cls, "_pytree__is_pytree", True)
@@ -172,6 +184,11 @@ def blank(outline: Outline) -> Any:
     node = object.__new__(outline.cls)
     vars(node)[_STATE] = outline.state.unflatten([])
     return node
+
+
+def holds_one_array(outline: Outline) -> bool:
+    """Whether this is of a variable whose value is its one leaf."""
+    return outline.marks is None and outline.names[_Role.LEAF] == (_VALUE,)
 
 
 def fill(

@@ -29,6 +29,7 @@ from statevar.guards.expectations import SCALARS, is_a, is_array, is_plain
 from statevar.guards.follower import Follower
 from statevar.guards.instructions import inner_code, start_of
 from statevar.guards.notebook import UNKNOWN, Extent, Notebook
+from statevar.state.scopes import current_scopes, naming_scopes
 
 #: To follow an instruction takes a few microseconds. A function that runs more than this many in
 #: one trace, such as a loop that builds a large table, is assumed to run in full instead.
@@ -211,11 +212,14 @@ def current_notebook() -> Notebook | None:
 
 @contextlib.contextmanager
 def taking_notes(is_watching: bool) -> Iterator[Notebook | None]:
-    """Follow the user's code that runs within this. Without `is_watching`, follow none of it."""
+    """Follow the user's code that runs within this. Without `is_watching`, follow none of it.
+
+    Either way, the calls of modules become name scopes.
+    """
     notebook = Notebook(current_notebook()) if is_watching else None
     token = _run.set(None if notebook is None else _Run(notebook))
     try:
-        with contextlib.nullcontext() if notebook is None else _reporting(notebook):
+        with naming_scopes(), _reporting(notebook or Notebook(None)):
             yield notebook
     finally:
         _run.reset(token)
@@ -229,6 +233,20 @@ def note_code(code: types.CodeType, scope: dict[str, Any]) -> None:
             _jax.spoil_caches()
 
 
+def _is_call_of_nnx_layer(frame: types.FrameType) -> bool:
+    is_of_nnx = str(frame.f_globals.get("__name__")).startswith("flax.nnx.")
+    return is_of_nnx and frame.f_code.co_name == "__call__"
+
+
+def _enter_scope(frame: types.FrameType) -> bool:
+    return (scopes := current_scopes()) is not None and scopes.enter(frame)
+
+
+def _leave_scope(frame: types.FrameType) -> None:
+    if (scopes := current_scopes()) is not None:
+        scopes.leave(frame)
+
+
 if sys.version_info >= (3, 12):
     _monitoring, _events = sys.monitoring, sys.monitoring.events
     # The ids that Python has set aside for no kind of tool.
@@ -236,17 +254,27 @@ if sys.version_info >= (3, 12):
     _lock = threading.RLock()
     _tool: int | None = None
     _listeners = 0
-    #: By id, the code whose instructions are being reported.
+    #: By id, the code whose instructions or returns are being reported.
     _reported: dict[int, types.CodeType] = {}
 
     def _on_start(code: types.CodeType, offset: int) -> object:
         frame, run = sys._getframe(1), _run.get()
-        if not is_users(frame.f_globals.get("__name__")):
+        is_followed = is_users(frame.f_globals.get("__name__"))
+        if not is_followed and not _is_call_of_nnx_layer(frame):
             return _monitoring.DISABLE  # never report this code again, so JAX runs at full speed
-        if run is not None and _tool is not None and run.start(frame) and id(code) not in _reported:
-            _monitoring.set_local_events(_tool, code, _events.INSTRUCTION)
-            _reported[id(code)] = code
+        if _enter_scope(frame):
+            _report(code, _events.PY_RETURN)
+        if is_followed and run is not None and run.start(frame):
+            _report(code, _events.INSTRUCTION)
         return None
+
+    def _report(code: types.CodeType, event: int) -> None:
+        if _tool is not None and not (events := _monitoring.get_local_events(_tool, code)) & event:
+            _monitoring.set_local_events(_tool, code, events | event)
+            _reported[id(code)] = code
+
+    def _on_return(code: types.CodeType, offset: int, result: object) -> None:
+        _leave_scope(sys._getframe(1))
 
     def _on_instruction(code: types.CodeType, offset: int) -> None:
         if (run := _run.get()) is not None:
@@ -255,10 +283,12 @@ if sys.version_info >= (3, 12):
     def _on_unwind(code: types.CodeType, offset: int, error: BaseException) -> None:
         if (run := _run.get()) is not None:
             run.stop(sys._getframe(1))
+        _leave_scope(sys._getframe(1))
 
     _CALLBACKS: dict[int, Callable[..., object]] = {
         _events.PY_START: _on_start,
         _events.PY_RESUME: _on_start,
+        _events.PY_RETURN: _on_return,
         _events.PY_UNWIND: _on_unwind,
         _events.INSTRUCTION: _on_instruction,
     }
@@ -266,8 +296,8 @@ if sys.version_info >= (3, 12):
     def _silence(frame: types.FrameType) -> None:
         with _lock:  # another trace, in this thread or not, may still be following the code
             if _listeners == 1 and _tool is not None and id(frame.f_code) in _reported:
-                del _reported[id(frame.f_code)]
-                _monitoring.set_local_events(_tool, frame.f_code, 0)
+                events = _monitoring.get_local_events(_tool, frame.f_code)
+                _monitoring.set_local_events(_tool, frame.f_code, events & ~_events.INSTRUCTION)
 
     def _listen(change: int) -> bool:
         """Events are on for all threads while any of them traces."""
@@ -314,17 +344,18 @@ else:
                 if sys.gettrace() is self._outermost._other:  # coverage installs itself again
                     sys.settrace(self._outermost)
             if event == "call":
-                if (
-                    run is None
-                    or not is_users(frame.f_globals.get("__name__"))
-                    or not run.start(frame)
-                ):
+                is_followed = is_users(frame.f_globals.get("__name__"))
+                has_scope = (is_followed or _is_call_of_nnx_layer(frame)) and _enter_scope(frame)
+                is_followed = is_followed and run is not None and run.start(frame)
+                if not is_followed and not has_scope:
                     return other
-                frame.f_trace_opcodes, frame.f_trace_lines = True, other is not None
+                frame.f_trace_opcodes, frame.f_trace_lines = is_followed, other is not None
             elif event == "opcode" and run is not None:
                 run.advance(frame, frame.f_lasti)
-            elif event == "return" and run is not None:
-                run.stop(frame)
+            elif event == "return":
+                if run is not None:
+                    run.stop(frame)
+                _leave_scope(frame)
             # Python copies `f_locals` back on our return, so it must have other threads' changes.
             frame.f_locals  # noqa: B018
             return _Hook(other, self) if event == "call" else self

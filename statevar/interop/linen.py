@@ -36,6 +36,7 @@ from statevar.models.interception import (
 from statevar.state.arraylike import unwrap
 from statevar.state.module import require_settable
 from statevar.state.random import RandomState
+from statevar.state.scopes import scope_of
 from statevar.state.stored import assign_all
 from statevar.state.variable import TrainVar, Variable
 
@@ -181,7 +182,7 @@ class LinenModule(FlaxWrapper):
         mutable: Any = [name for name in trees if name != "params"]
         if is_sowing_wanted():  # Linen drops what is sown into a collection that is not mutable
             mutable = DenyList(["params", "perturbations"])
-        with self._observed(), lent((args, kwargs), _argument) as (args, kwargs):
+        with scope_of(self), self._observed(), lent((args, kwargs), _argument) as (args, kwargs):
             result, changed = module.apply(
                 given,
                 rngs={name: keys[1] for name, keys in splits.items()},

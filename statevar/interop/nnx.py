@@ -207,7 +207,7 @@ def _with_values(module: Module, values: list[Any]) -> Any:
             arrays = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         else:
             arrays = variable._form.leaves(value, variable._subject)
-        layouts = [layout._replace(sharding=None) for layout in variable._layouts]
+        layouts = [layout.unplaced() for layout in variable._layouts]
         memo[id(variable)] = variable._from_arrays(
             variable._form, arrays, layouts, variable._ready, variable._watch_state.site
         )

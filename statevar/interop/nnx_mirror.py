@@ -56,6 +56,7 @@ from statevar.interop.nnx_variables import (
 )
 from statevar.models.interception import interceptors
 from statevar.state.module import Module, fill_module, require_settable
+from statevar.state.scopes import current_scopes
 from statevar.state.stored import assign_all
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
@@ -308,6 +309,8 @@ class Bridge:
         is_observed = self._caller is not None and issubclass(cls, nnx.Module) and interceptors()
         node = self._nodes[id(mirror)] = object.__new__(observed_class(cls) if is_observed else cls)
         self._ours[id(node)] = node, mirror
+        if (scopes := current_scopes()) is not None:
+            scopes.note_stand_in(node, mirror)
         vars(node).update(vars(nnx.Module()))  # NNX's bookkeeping, as no constructor runs
         if is_observed:
             vars(node)[OBSERVED_AS] = Observed(mirror, is_inner=mirror is not self._caller)

@@ -324,7 +324,7 @@ class Encoder:
 
     def _cell(self, class_name: str, cell: Cell) -> Node:
         """The node of a plain variable, or of one array of any other."""
-        aval, (batch_axis, names, _) = access.type_of(cell), access.typed(cell).layout
+        aval, (batch_axis, names, *_) = access.type_of(cell), access.typed(cell).layout
         node: Node = {
             "$variable": class_name,
             "$shape": list(aval.shape),

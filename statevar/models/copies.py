@@ -120,7 +120,7 @@ def _layouts(variable: Variable, shapes: Sequence[tuple[int, ...]]) -> list[Layo
     layouts = []
     for cell, new in zip(cells, shapes, strict=True):
         binding = access.typed(cell)
-        old, layout = binding.aval.shape, binding.layout._replace(sharding=None)
+        old, layout = binding.aval.shape, binding.layout.unplaced()
         if old and old[1:] == new:
             layouts.append(layout.without_axis(0))
         elif new and new[1:] == old:

@@ -66,6 +66,7 @@ from statevar.state.stack import VariableStack
 from statevar.state.stored import is_empty
 from statevar.state.variable import TrainVar, Variable, is_frozen
 from statevar.transforms.autodiff import value_and_grad
+from statevar.transforms.placement import is_split_alike, memory_of
 from statevar.transforms.wrapper import api_boundary
 
 #: What `rebuild` makes from the other attributes. Model files leave these out. Pickles have them,
@@ -365,16 +366,25 @@ class Optimizer(Module):
         """Have `shard` move the state along with its parameter, and `step` know of schedules."""
         params, owners = optax_arrays(dict(self._params)), [owner for _, owner in self._places]
         for slot, owner in zip((*self._slots(), self.step), (*owners, None), strict=True):
-            cell = parameter_or_first(owner, params)
-            if cell.home == slot._watch_state.home:
-                living = [ref for ref in cell.followers if ref() is not None]
-                cell.followers = (*living, weakref.ref(cell_of(slot)))
+            leader, cell = parameter_or_first(owner, params), cell_of(slot)
+            if leader.home == cell.home and cell.leader is None:
+                if leader.followers and leader.followers[0]() is None:  # of an earlier optimizer
+                    leader.followers = tuple(ref for ref in leader.followers if ref() is not None)
+                leader.followers += (weakref.ref(cell),)
+                cell.leader = weakref.ref(leader)
+                # In a copy, only the placement shows what was placed by itself.
+                cell.has_own_spec = cell.layout.sharding is not None and not is_split_alike(
+                    cell, leader
+                )
+                cell.has_own_memory = memory_of(cell) != memory_of(leader)
         if numbers := schedule_counts(self._tree.unflatten(range(len(self._places)))):
             slots = self._slots()
             counts = {self._places[number][0]: cell_of(slots[number]) for number in numbers}
             step = cell_of(self.step)
             step.before_assignment = functools.partial(warn_if_schedule_stays, counts)
             step.fast_aval = None
+
+    _after_copying = _follow_params
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"settings": OptimizerSettings(state["settings"])})

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from statevar import _jax
 from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.cell import Cell
-from statevar.cells.convert import placed
+from statevar.cells.placing import placed
 from statevar.optim.nesting import Nesting
 from statevar.state.containers import VarDict, register_dict
 from statevar.state.forms import is_array_data
@@ -52,20 +53,31 @@ def _with_var_dicts(state: Any) -> Any:
 
 def state_variable(leaf: Any, owner: str | None, params: Arrays) -> Variable:
     """State in the shape of its parameter is laid out as that is. Any other is replicated."""
-    param = access.typed(parameter_or_first(owner, params))
+    cell = parameter_or_first(owner, params)
+    param = access.typed(cell)
     is_alike = owner is not None and np.shape(leaf) == param.aval.shape
-    _, names, sharding = param.layout
+    _, names, sharding, _ = param.layout
     if not is_alike:
         mesh = sharding.mesh if isinstance(sharding, jax.NamedSharding) else None
         sharding, names = None if mesh is None else jax.NamedSharding(mesh, jax.P()), None
     if isinstance(leaf, jax.ShapeDtypeStruct):
         leaf = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    elif is_alike and sharding is None and _is_left_to_the_compiler(param.value):
+        # XLA passes the sharding on through this, and only then finds that it does nothing.
+        leaf = jnp.where(False, param.value.astype(jnp.result_type(leaf)), leaf)
     else:
         leaf = placed(jnp.asarray(leaf), sharding)
     variable = Variable(leaf, axis_names=names, ready_to_trace=True)
     cell = cell_of(variable)
     cell.relayout(cell.layout._replace(sharding=sharding))
     return variable
+
+
+def _is_left_to_the_compiler(value: object) -> bool:
+    """Under `jit`, a parameter may get its sharding from a constraint, as Flax's do."""
+    is_staged = isinstance(value, _jax.Tracer) and _jax.is_staging()
+    mesh = jax.sharding.get_abstract_mesh()
+    return is_staged and jax.device_count() > 1 and not (mesh.manual_axes or mesh.explicit_axes)
 
 
 def cell_of(slot: Variable) -> Cell:

@@ -16,6 +16,7 @@ from statevar.reports.dataflow.graph import Dataflow, Node
 from statevar.reports.dataflow.layers import Anatomy, Layer
 from statevar.reports.dataflow.operations import Call
 from statevar.reports.dataflow.tracing import inspect_model
+from statevar.reports.placement import placement_of
 from statevar.reports.render.tables import Report, Table, cell_text, natural_bytes
 from statevar.state.variable import Variable, is_frozen
 
@@ -76,6 +77,9 @@ class Summary(Report):
     Attributes:
         total_flops: Of the whole call, or None if there were no inputs.
         traits: By path, the structure, transform and prior of each variable that has any.
+        placements: By path, the spec and the memory of each variable that `shard` has placed.
+        device_bytes: The most that any one device holds of the variables.
+        host_bytes: What they take of host memory, over all hosts.
     """
 
     rows: list[Row]
@@ -88,6 +92,9 @@ class Summary(Report):
     frozen_params: int = 0
     total_flops: int | None = None
     traits: Mapping[str, str] | None = None
+    placements: Mapping[str, str] | None = None
+    device_bytes: int | None = None
+    host_bytes: int = 0
 
     @property
     def non_trainable_params(self) -> int:
@@ -118,12 +125,17 @@ class Summary(Report):
             lines[-1] += f", of which {self.frozen_params:,} are frozen"
         if self.total_flops is not None:
             lines.append(f"Total FLOPs: {self.total_flops:,}")
-        described = [f"{path}: {text}" for path, text in (self.traits or {}).items()]
-        if len(described) > _MOST_DESCRIBED:
-            described[_MOST_DESCRIBED:] = [
-                f"and {len(described) - _MOST_DESCRIBED} more in .traits"
-            ]
-        return lines + described
+        if self.placements and self.device_bytes is not None:
+            lines.append(f"On each device: {natural_bytes(self.device_bytes)} at most")
+            lines.append(f"In host memory: {natural_bytes(self.host_bytes)}")
+        return lines + _listed(self.traits, "traits") + _listed(self.placements, "placements")
+
+
+def _listed(by_path: Mapping[str, str] | None, attribute: str) -> list[str]:
+    lines = [f"{path}: {text}" for path, text in (by_path or {}).items()]
+    if len(lines) > _MOST_DESCRIBED:
+        lines[_MOST_DESCRIBED:] = [f"and {len(lines) - _MOST_DESCRIBED} more in .{attribute}"]
+    return lines
 
 
 def summary(
@@ -171,6 +183,7 @@ def summary(
     kept = [key for key, row in rows.items() if row.depth or row.params or len(rows) == 1]
     total, trainable = amount(counted.values()), amount(counted.values(), only_trained=True)
     described = {structure.parameters[i]: ", ".join(traits(v)) for i, v in counted.items()}
+    placed = placement_of({structure.parameters[i]: v for i, v in counted.items()})
     return Summary(
         [rows[key] for key in kept],
         total.values,
@@ -181,6 +194,9 @@ def summary(
         frozen_params=sum(row.frozen_params for row in rows.values()),
         total_flops=None if flow is None else flow.flops.total(),
         traits={path: text for path, text in described.items() if text},
+        placements=placed.by_path,
+        device_bytes=placed.device_bytes,
+        host_bytes=placed.host_bytes,
     )
 
 

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from statevar import _jax
 from statevar.cells.cell import Cell, Holder
 from statevar.cells.convert import Placeholder
+from statevar.cells.placing import fetched
 from statevar.cells.watch_state import next_serial
 from statevar.runtime.pack_math import unstack
 
@@ -206,6 +207,8 @@ def _private_copy(array: jax.Array) -> tuple[jax.Array, bool]:
         _copies[aval.shape, aval.dtype] += 1
         if _copies[aval.shape, aval.dtype] > _COPIES_WORTH_COMPILING:
             return _compiled_copy(array), False
+    if _jax.is_on_host(array):  # XLA's CPU backend cannot copy a step's result within the host
+        return jax.device_put(fetched(array), array.sharding), is_large
     if not array.is_fully_addressable:
         return jnp.copy(array), is_large
     return jax.device_put(array, may_alias=False), is_large

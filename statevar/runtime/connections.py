@@ -15,6 +15,7 @@ from statevar._util.dtypes import plain_numbers
 from statevar.cells import plain_jax
 from statevar.cells.cell import Cell, buffer_lock
 from statevar.cells.convert import Placeholder
+from statevar.cells.placing import destination
 from statevar.engine.capture import Staged
 from statevar.runtime.buffers import (
     FirstKey,
@@ -125,11 +126,12 @@ def _uses(staged: Staged) -> dict[Cell, Access]:
     for cell in outputs | inputs:
         old: Any = input_vars[inputs[cell]].aval if cell in inputs else None
         new: Any = staged.write_avals[outputs[cell]] if cell in outputs else None
+        if new is not None and cell.is_offloaded:  # it is sent there as the step ends
+            new = new.update(memory_space=cell.aval.memory_space)
         is_updated = old is not None and new is not None and _type_of(new) == _type_of(old)
         aval = old if is_updated or new is None else new
-        uses[cell] = Access(
-            inputs.get(cell), outputs.get(cell), aval, is_updated, cell.layout.sharding
-        )
+        place = destination(cell.layout.sharding, cell.layout.order)
+        uses[cell] = Access(inputs.get(cell), outputs.get(cell), aval, is_updated, place)
     return uses
 
 

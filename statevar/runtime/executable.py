@@ -10,11 +10,12 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from statevar import _jax
+from statevar.cells.placing import sent_home
 from statevar.runtime import pack_math
 from statevar.runtime.jit_options import JitOptions
 from statevar.runtime.ports import Carrier, Port
@@ -60,23 +61,29 @@ def retrace_allowed() -> Iterator[None]:
         _thread.retrace_allowed = before
 
 
-_shared: collections.OrderedDict[Hashable, jax.stages.Wrapped] = collections.OrderedDict()
+class Shared(NamedTuple):
+    executable: jax.stages.Wrapped
+    #: The name scopes of the jaxpr that it was first made for.
+    scopes: Hashable
+
+
+_shared: collections.OrderedDict[Hashable, Shared] = collections.OrderedDict()
 _shared_lock = threading.RLock()
 
 
 def shared_executable(
-    jaxpr: _jax.Jaxpr, signature: Signature, name: str, key: Hashable
-) -> jax.stages.Wrapped:
+    jaxpr: _jax.Jaxpr, signature: Signature, name: str, key: Hashable, scopes: Hashable
+) -> Shared:
     """A jitted function for `jaxpr`; the same one as before if `key` was seen recently."""
     if key is None:
-        return _jitted(jaxpr, signature, name)
+        return Shared(_jitted(jaxpr, signature, name), scopes)
     with _shared_lock:
         # Taking it out and putting it back makes it the last to be dropped.
-        executable = _shared.pop((key, signature), None) or _jitted(jaxpr, signature, name)
-        _shared[key, signature] = executable
+        known = _shared.pop((key, signature), None)
+        shared = _shared[key, signature] = known or Shared(_jitted(jaxpr, signature, name), scopes)
         if len(_shared) > _MOST_SHARED:
             _shared.popitem(last=False)
-    return executable
+    return shared
 
 
 def _jitted(jaxpr: _jax.Jaxpr, signature: Signature, name: str) -> jax.stages.Wrapped:
@@ -124,4 +131,5 @@ def _values_in(port: Port, array: jax.Array) -> Sequence[jax.Array]:
 
 def _array_for(port: Port, results: pack_math.Results) -> jax.Array:
     value = results[port.outputs if port.carrier is Carrier.PACK else port.outputs[0]]
-    return jax.random.key_data(value) if port.carrier is Carrier.KEY_DATA else value
+    value = jax.random.key_data(value) if port.carrier is Carrier.KEY_DATA else value
+    return sent_home(value, port.sharding)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from itertools import chain, starmap
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ from statevar._util.dtypes import key_data_shape, plain_numbers
 from statevar._util.signals import Uninterrupted, calls_python, exhaust, exhaust_at_once
 from statevar.cells.cell import Cell, Holder, buffer_lock
 from statevar.cells.convert import Placeholder
+from statevar.cells.placing import axis_order, destination
 from statevar.cells.watch_state import epochs
 from statevar.engine.capture import Staged, commit
 from statevar.runtime.buffers import KeyData, Owned, Pack, loans, plain_array, take_back
@@ -57,7 +59,12 @@ class Program:
         self._constants = [_on_device(constant) for constant in constants.values()]
         signature = Signature(tuple(port for port, _, _ in connections), tuple(constants), options)
         key = None if fingerprint.key is None else (fingerprint.key, config)
-        self.executable = shared_executable(staged.jaxpr, signature, name, key)
+        shared = functools.partial(shared_executable, staged.jaxpr, signature, name)
+        self.executable, scopes = shared(key, fingerprint.scopes)
+        #: For `trace`. The shared one may have the paths of another model as its name scopes.
+        self._named_executable = self.executable
+        if scopes != fingerprint.scopes:
+            self._named_executable, _ = shared(None, fingerprint.scopes)
 
         #: The placements of arguments for which a run is known to compile nothing, and to leave
         #: every variable's type and sharding as they were.
@@ -166,7 +173,8 @@ class Program:
 
     def trace(self, arguments: Sequence[object]) -> jax.stages.Traced:
         with retrace_allowed():
-            return self.executable.trace(*self._constants, *self._input_types(), *arguments)
+            inputs = *self._constants, *self._input_types(), *arguments
+            return self._named_executable.trace(*inputs)
 
     def _dispatch_or_recover(
         self, arguments: Sequence[object], placement: object
@@ -292,7 +300,7 @@ def _on_device(constant: object) -> object:
 
 def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
     """All that JAX compiles for. Another thread may donate the array itself in the meantime."""
-    sharding = array.sharding if array.committed else None
+    sharding = destination(array.sharding, axis_order(array)) if array.committed else None
     return jax.ShapeDtypeStruct(
         array.shape, array.dtype, sharding=sharding, weak_type=array.aval.weak_type
     )

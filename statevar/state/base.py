@@ -23,7 +23,7 @@ from statevar.state.forms import ArrayType, Form, is_array_data
 class _NoCell:
     """Makes the short cuts of `Variable.value` fail, with no check added to them."""
 
-    value, home, fast_aval = Placeholder(None), None, None
+    value, home, fast_aval, is_offloaded = Placeholder(None), None, None, False
 
 
 class VariableBase(ArrayLike, HasWatchState):

@@ -43,6 +43,7 @@ from statevar.state.copying import deep_copy
 from statevar.state.logs import MemberSearch, is_plain_container
 from statevar.state.modes import set_mode
 from statevar.state.nnx_functions import refuse_if_given_to_nnx
+from statevar.state.scopes import current_scopes
 from statevar.state.stored import is_abstract
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
@@ -113,6 +114,9 @@ class Module(Watched):
             if isinstance(visit.node, Variable) and not is_abstract(visit.node):
                 visit.node.block_until_ready()
         return self
+
+    def _after_copying(self) -> None:
+        """A transform has made this module again, and has given it its attributes."""
 
     def _read_attribute(self, name: str) -> Any:
         if name == "__dict__":
@@ -268,6 +272,8 @@ def _before_read(module: Module, name: str, reader: types.FrameType) -> None:
     is_named = name in reader.f_code.co_names and is_users(reader.f_globals.get("__name__"))
     note_read(module, name, Reading.BY_NAME if is_named else Reading.WHOLE)
     stored = attribute(module, name)
+    if (scopes := current_scopes()) is not None:
+        scopes.note_attribute(module, name, stored)
     if isinstance(stored, functools.cached_property) and not may_change(module):
         _fill_cached_property(module, name, stored)
 

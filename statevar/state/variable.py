@@ -115,7 +115,7 @@ class Variable(VariableBase):
         # This and the setter spell out the eager case, since a call would double their time.
         cell = self._cell
         value = cell.value
-        is_plain = cell.home is None and not isinstance(value, Holder)
+        is_plain = cell.home is None and not isinstance(value, Holder) and not cell.is_offloaded
         if is_plain and _open_frame() is None and current_trace() is EAGER:
             return value
         if self._form.is_plain:
@@ -224,7 +224,7 @@ class Variable(VariableBase):
         known, first = self._layout.sharding, self._in_effect()[1][0]
         if known is not None or isinstance(first.value, Placeholder):
             return known
-        return access.read(first).sharding
+        return access.read_stored(first).sharding
 
     @property
     def batch_axis(self) -> int | None:
@@ -333,7 +333,7 @@ class Variable(VariableBase):
             if isinstance(value, Placeholder):
                 value = value.leaf if value.reason is None else value.array(cell)
             leaves.append(value)
-        layouts = tuple(peek(cell, _open_frame()).layout._replace(sharding=None) for cell in cells)
+        layouts = tuple(peek(cell, _open_frame()).layout.unplaced() for cell in cells)
         return tuple(leaves), (form, layouts, self._ready, StaticAttributes(attributes(self)))
 
     def _flatten_with_keys(self) -> tuple[Iterable[tuple[Any, Any]], Any]:

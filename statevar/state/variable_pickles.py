@@ -22,7 +22,7 @@ def reduced(variable: Any, plain_class: Any) -> tuple[Any, ...]:
         parts = [plain_class._from_arrays(PLAIN, [leaf], [axes], None) for leaf, axes in pairs]
         made_of = type(variable), form.skeleton(), form.transform, parts, ready
         return *reduction("composite variable", *made_of), own.values
-    (leaf,), ((batch_axis, axis_names, _),) = leaves, layouts
+    (leaf,), ((batch_axis, axis_names, *_),) = leaves, layouts
     dtype = str(leaf.dtype) if isinstance(leaf, jax.Array) and not _jax.is_weak(leaf) else None
     if dtype in DTYPES or key_impl_of(str(dtype)):
         # JAX's own pickle of an array names its private modules, which move between releases.

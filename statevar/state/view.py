@@ -160,7 +160,7 @@ class VariableView(Variable):
 
     @property
     def _layout(self) -> Layout:
-        batch_axis, names, _ = self._origin._layout
+        batch_axis, names, *_ = self._origin._layout
         shape, index = self._origin.shape, self._current_index(for_shape=True)
         if batch_axis is not None:
             batch_axis = surviving_axis(shape, index, batch_axis)

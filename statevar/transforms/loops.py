@@ -291,7 +291,7 @@ def _scan_in_python(
     outputs: list[Arrays] = [[]] * length
     with all_or_nothing():
         for i in reversed(range(length)) if options.reverse else range(length):
-            stacks = read_all(sliced)
+            stacks = {cell: access.read(cell) for cell in sliced}
             with Frame() as frame:
                 for cell, stack in stacks.items():
                     layout = access.typed(cell).layout.without_axis(0)

@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Hashable, Set
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable, Set
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
 from statevar import _jax
+from statevar._jax import jaxprs
+from statevar._util.attributes import MISSING
 from statevar._util.trees import PyTree
 from statevar.cells import access
-from statevar.cells.cell import Binding, Cell, Layout, Stored
-from statevar.cells.frames import peek
+from statevar.cells.cell import Cell
 from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
-from statevar.engine.capture import Staged, StagingFrame, commit, stage
+from statevar.engine.capture import Staged, commit, stage
 from statevar.engine.changes import change_modes
 from statevar.engine.lanes import refuse_loose_arrays, values_of_outer
 from statevar.engine.nnx_graphs import cannot_keep
 from statevar.engine.recordings import refuse_recordings
-from statevar.errors import TraceError
+from statevar.errors import ShapeError, TraceError
 from statevar.graph.callables import Function, Recipe, is_method
 from statevar.state.random import fork
-from statevar.state.variable import Variable
+from statevar.transforms.device_frame import Axes, DeviceFrame, refuse_per_device
 from statevar.transforms.jit import cached_when_eager
-from statevar.transforms.placement import check_axes, mesh_axes, shard
+from statevar.transforms.placement import check_axes, check_spec, mesh_axes, shard
 from statevar.transforms.wrapper import Transformed, keeps_signature
 
 __all__ = ["shard", "shard_map"]  # version 1 pickles look for `shard` here
@@ -38,9 +38,11 @@ def shard_map(
     f: Function | None = None,
     *,
     mesh: Mesh | AbstractMesh | None = None,
-    in_specs: PyTree,
+    in_specs: PyTree = MISSING,
     out_specs: PyTree,
     axis_names: Set[Hashable] = frozenset(),
+    check_vma: bool = True,
+    rng_axes: Hashable | Iterable[Hashable] | None = None,
 ) -> Function:
     """As `jax.shard_map`. Variables enter as they are sharded, so their specs are not given.
 
@@ -50,10 +52,20 @@ def shard_map(
     Args:
         f: The function. Leave it out to get a decorator.
         mesh: By default, that of `jax.set_mesh`.
-        in_specs: As in `jax.shard_map`, but required. A module or variable is one leaf, whose spec
-            is ignored.
+        in_specs: As in `jax.shard_map`. A module or variable is one leaf, whose spec is ignored. It
+            may be left out if the mapped axes are explicit ones, or if no argument is an array.
         out_specs: As in `jax.shard_map`.
         axis_names: The mesh axes to map over. By default, all.
+        check_vma: As in `jax.shard_map`. With False, writing a replicated variable is an error.
+        rng_axes: The mesh axes along which devices draw different numbers. By default, all. Leave
+            out an axis over which the activations are replicated, as after a `psum` over it.
+
+    Returns:
+        The function for whole arrays.
+
+    Raises:
+        ShapeError: When it is called, if a spec does not suit its argument or result.
+        TraceError: If devices would write different values to a variable that they share.
 
     Examples:
         >>> mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
@@ -66,6 +78,8 @@ def shard_map(
         64.0
     """
     options = {name: value for name, value in locals().items() if name != "f"}
+    if in_specs is MISSING:  # it would not survive a pickle
+        del options["in_specs"]
     if f is None:
         return functools.partial(shard_map, **options)
     has_self = is_method(f)
@@ -74,159 +88,174 @@ def shard_map(
     @functools.wraps(f, updated=())
     def mapped(*args: object) -> PyTree:
         split = Split(mark_static(args, {}, is_method=has_self)[0], apart=True).check()
-        leaf_specs = entry_for_each_leaf(in_specs, split.structure, "in_specs")
-        specs = [leaf_specs[place] or jax.P() for place in split.places]
-        frame = _DeviceFrame(mesh or jax.sharding.get_abstract_mesh(), axis_names)
-        on_devices = functools.partial(jax.shard_map, mesh=mesh, axis_names=axis_names)
-        found: list[Any] = []
-        #: For each array that is written to an unwrapped NNX object, the spec that it came with.
-        nnx_specs: dict[int, jax.P] = {}
-
-        def call(*arrays: jax.Array) -> PyTree:
-            given, copies = split.lend(arrays)
-            result = values_of_outer(f(*given), frame.opened)
-            if copies is None:
-                return result
-            written = copies.written("a shard_map", but=result)
-            for place, value in written.items():
-                split_over = {
-                    axis for entry in leaf_specs[place] or () for axis in mesh_axes(entry)
-                }
-                if _jax.varying_axes(jax.typeof(value)) - split_over:
-                    what = f"a different value from each device in {copies.name_of_leaf(place)}"
-                    raise cannot_keep(what, "a shard_map whose devices share it")
-                nnx_specs[place] = leaf_specs[place] or jax.P()
-            return result, written
-
-        # The body's types only exist inside a shard_map, so one is opened just to stage it.
-        def discover(arrays: list[jax.Array]) -> None:
-            found.extend(stage(call, arrays, frame))
-
-        jax.make_jaxpr(on_devices(discover, in_specs=(specs,), out_specs=None))(split.arrays)
-        staged, _outer = found
-        refuse_recordings(staged.writes, "a shard_map")
-        blueprint = staged.blueprint
-        refuse_loose_arrays(blueprint.loose.values())
-
-        all_specs = (out_specs, nnx_specs) if split.nnx_objects else out_specs
-        result_specs = entry_for_each_leaf(all_specs, blueprint.structure, "out_specs")
-        read_specs = [frame.specs[cell] for cell in staged.reads]
-        write_specs = [frame.specs[cell] for cell in staged.writes]
-        state, outputs = on_devices(
-            functools.partial(_on_one_device, staged, frame),
-            in_specs=(read_specs, specs),
-            out_specs=(write_specs, [result_specs[leaf] for leaf in blueprint.leaf_of]),
-        )([access.read(cell) for cell in staged.reads], split.arrays)
-        commit(dict(zip(staged.writes, state, strict=True)))
-        change_modes(staged.mode_changes)
-        if not split.nnx_objects:
-            return blueprint.build(outputs)
-        result, written = blueprint.build(outputs)
-        split.write_back(written)
-        return result
+        return _Call(f, split, mesh, axis_names, check_vma, rng_axes).run(in_specs, out_specs)
 
     return Transformed(Recipe(shard_map, f, options), cached_when_eager(mapped))
 
 
+class _Call:
+    """One call. The body is staged to find its variables, and is then run on their blocks."""
+
+    def __init__(
+        self,
+        f: Function,
+        split: Split,
+        mesh: Mesh | AbstractMesh | None,
+        axis_names: Set[Hashable],
+        check_vma: bool,
+        rng_axes: Any,
+    ) -> None:
+        self._f, self._split = f, split
+        self._mesh = mesh or jax.sharding.get_abstract_mesh()
+        if self._mesh.empty:
+            raise ValueError(
+                "sv.shard_map needs a mesh. Pass mesh=, or call it under jax.set_mesh."
+            )
+        check_axes("over axis_names", tuple(axis_names), self._mesh)
+        axes = tuple(axis for axis in self._mesh.axis_names if axis in (axis_names or [axis]))
+        self._frame = DeviceFrame(self._mesh, axes, _rng_axes(rng_axes, axes), check_vma)
+        self._on_devices = functools.partial(
+            jax.shard_map, mesh=mesh, axis_names=axis_names, check_vma=check_vma
+        )
+        #: By the number of its leaf, the spec of each array among the arguments.
+        self._in_specs: dict[int, jax.P] = {}
+        #: The same for those that are written, in unwrapped NNX objects.
+        self._nnx_specs: dict[int, jax.P] = {}
+
+    def run(self, in_specs: PyTree, out_specs: PyTree) -> PyTree:
+        split, frame = self._split, self._frame
+        self._in_specs = self._specs_of_arguments(in_specs)
+        specs, found = list(self._in_specs.values()), []
+
+        # The body's types only exist inside a shard_map, so one is opened just to stage it.
+        def discover(arrays: list[jax.Array]) -> None:
+            found.append(stage(self._body, arrays, frame))
+
+        jax.make_jaxpr(self._on_devices(discover, in_specs=(specs,), out_specs=None))(split.arrays)
+        ((staged, _outer),) = found
+        refuse_recordings(staged.writes, "a shard_map")
+        refuse_loose_arrays(staged.blueprint.loose.values())
+
+        read_specs = [frame.specs[cell] for cell in staged.reads]
+        write_specs = [frame.specs[cell] for cell in staged.writes]
+        state, outputs = self._on_devices(
+            functools.partial(_on_one_device, staged, frame),
+            in_specs=(read_specs, specs),
+            out_specs=(write_specs, self._specs_of_results(out_specs, staged)),
+        )([access.read(cell) for cell in staged.reads], split.arrays)
+        commit(dict(zip(staged.writes, state, strict=True)))
+        change_modes(staged.mode_changes)
+        if not split.nnx_objects:
+            return staged.blueprint.build(outputs)
+        result, written = staged.blueprint.build(outputs)
+        split.write_back(written)
+        return result
+
+    def _body(self, *arrays: jax.Array) -> PyTree:
+        frame = self._frame
+        given, copies = self._split.lend(arrays)
+        result = values_of_outer(self._f(*given), frame.opened)
+        if copies is None:
+            return result
+        written = copies.written("a shard_map", but=result)
+        for place, value in written.items():
+            spec = self._nnx_specs[place] = self._in_specs[place]
+            varying = _jax.varying_axes(jax.typeof(value)) if frame.check_vma else set(frame.axes)
+            if varying - _axes_in(spec):
+                what = f"a different value from each device in {copies.name_of_leaf(place)}"
+                raise cannot_keep(what, "a shard_map whose devices share it")
+        return result, written
+
+    def _specs_of_arguments(self, in_specs: PyTree) -> dict[int, jax.P]:
+        split = self._split
+        if in_specs is MISSING:
+            return dict(zip(split.places, map(self._spec_in_type, split.arrays), strict=True))
+        entries = entry_for_each_leaf(in_specs, split.structure, "in_specs")
+        specs = {place: self._checked(entries[place], "in_specs") for place in split.places}
+        for spec, array in zip(specs.values(), split.arrays, strict=True):
+            check_spec("an argument", np.shape(array), spec, self._mesh)  # type: ignore[arg-type]
+        return specs
+
+    def _spec_in_type(self, array: object) -> jax.P:
+        axes = self._frame.axes
+        if automatic := [axis for axis in axes if axis not in self._mesh.explicit_axes]:
+            raise TypeError(
+                f"sv.shard_map needs in_specs for its arrays, since the mesh axis {automatic[0]!r} "
+                "is not an explicit one, so their types do not say how they are split."
+            )
+        entries = map(mesh_axes, jax.typeof(array).sharding.spec)
+        return jax.P(*[tuple(axis for axis in entry if axis in axes) or None for entry in entries])
+
+    def _specs_of_results(self, out_specs: PyTree, staged: Staged) -> list[jax.P]:
+        """JAX's own errors would describe the flat lists that it is given here."""
+        given = (out_specs, self._nnx_specs) if self._split.nnx_objects else out_specs
+        entries = entry_for_each_leaf(given, staged.blueprint.structure, "out_specs")
+        specs = []
+        for leaf, aval in zip(staged.blueprint.leaf_of, staged.out_avals, strict=True):
+            spec, result = self._checked(entries[leaf], "out_specs"), f"result {leaf}"
+            if len(spec) > aval.ndim:
+                raise ShapeError(
+                    f"out_specs has {spec} for {result}, whose shape {aval.shape} has too few "
+                    "axes. Give it an axis for the devices, as with x[None]."
+                )
+            if varying := (_jax.varying_axes(aval) & set(self._frame.axes)) - _axes_in(spec):
+                raise ShapeError(
+                    f"out_specs has {spec} for {result}, so it must be the same on all devices "
+                    f"along {self._frame.in_order(varying)}, but it may differ. Name those axes in "
+                    "out_specs, or reduce it, as with lax.psum. If you know that it is the same, "
+                    f"pass check_vma=False.{self._frame.advice_on_draws(varying)}"
+                )
+            specs.append(spec)
+        return specs
+
+    def _checked(self, spec: object, option: str) -> jax.P:
+        if spec is None:
+            return jax.P()
+        if not isinstance(spec, jax.P):
+            raise TypeError(f"{option} must be made of jax.P(...), but has {spec!r}.")
+        check_axes(f"by {spec} in {option}", sum(map(mesh_axes, spec), ()), self._mesh)
+        if unmapped := _axes_in(spec) - set(self._frame.axes):
+            raise ShapeError(
+                f"{option} has {spec}, but {min(unmapped, key=str)!r} is not among axis_names."
+            )
+        return spec
+
+
+def _axes_in(spec: jax.P) -> set[Hashable]:
+    return {axis for entry in spec for axis in mesh_axes(entry)}
+
+
+def _rng_axes(given: Any, mapped: Axes) -> Axes:
+    if given is None:
+        return mapped
+    named = tuple(given) if isinstance(given, Set | list | tuple) else (given,)
+    if unknown := [axis for axis in named if axis not in mapped]:
+        raise ShapeError(f"rng_axes has {unknown[0]!r}, but the mapped mesh axes are {mapped}.")
+    return tuple(axis for axis in mapped if axis in named)
+
+
 def _on_one_device(
-    staged: Staged, frame: _DeviceFrame, values: list[jax.Array], arrays: list[jax.Array]
+    staged: Staged, frame: DeviceFrame, values: list[jax.Array], arrays: list[jax.Array]
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     local = dict(zip(staged.reads, values, strict=True))
     #: What each replicated stream will hold if the devices draw from it.
     advanced: dict[Cell, jax.Array] = {}
     for cell in staged.reads:
-        if cell in frame.streams:
-            advanced[cell], local[cell] = fork(local[cell], jax.lax.axis_index(frame.axes))
+        if cell in frame.streams and frame.rng_axes:
+            advanced[cell], local[cell] = fork(local[cell], jax.lax.axis_index(frame.rng_axes))
     writes, outputs = staged(local, arrays)
-    for cell, value in writes.items():
-        if cell in frame.streams and _jax.varying_axes(jax.typeof(value)):
-            if cell not in advanced:  # it was seeded, and differently on each device
-                _refuse_per_device(cell, frame.axes)
-            writes[cell] = advanced[cell]
+    for cell in frame.streams & writes.keys():
+        if not frame.check_vma and not _follows_from_its_old_value(cell, staged):
+            raise TraceError(f"Cannot seed {cell} with check_vma=False. Seed it before the call.")
+        if not frame.check_vma or _jax.varying_axes(jax.typeof(writes[cell])):
+            if cell not in advanced and frame.check_vma:  # each device gave it another seed
+                refuse_per_device(cell, frame.axes)
+            writes[cell] = advanced.get(cell, writes[cell])
     return list(writes.values()), outputs
 
 
-def _refuse_per_device(cell: Cell, axes: tuple[Hashable, ...]) -> NoReturn:
-    raise TraceError(
-        f"Cannot write a different value on each device to {cell}, which is replicated over the "
-        f"mesh axes {axes}. Reduce the value first, as with lax.pmean(x, axis), or shard the "
-        "variable over those axes with sv.shard."
-    )
-
-
-def _refuse_split_transform(cell: Cell, aval: _jax.Aval, axis: int) -> None:
-    variable = cell.variable()
-    if isinstance(variable, Variable) and not variable._form.splits_along(aval, axis):
-        raise TraceError(
-            f"Cannot give each device a part of {cell}, since its transform differs or couples the "
-            f"elements along axis {axis}. Replicate the variable, or pass its .value as an "
-            "argument."
-        )
-
-
-class _Block(Binding):
-    """One device's part of a variable."""
-
-    __slots__ = ("split_over",)
-    split_over: frozenset[Hashable]
-
-    def check_write(self, cell: Cell, value: Stored) -> None:
-        extra = _jax.varying_axes(value.aval) - self.split_over
-        if extra:
-            _refuse_per_device(cell, tuple(sorted(extra, key=str)))
-
-
-class _DeviceFrame(StagingFrame):
-    """Gives the function one device's block of each variable.
-
-    Attributes:
-        axes: The mesh axes that are mapped over.
-        specs: How each variable that was touched is split over those.
-        streams: The random streams that are replicated.
-    """
-
-    def __init__(self, mesh: Mesh | AbstractMesh, axis_names: Set[Hashable]) -> None:
-        super().__init__()
-        self._mesh = mesh
-        self._is_nested = bool(jax.sharding.get_abstract_mesh().manual_axes)
-        self.axes = tuple(axis for axis in mesh.axis_names if axis in (axis_names or [axis]))
-        self.specs: dict[Cell, jax.P] = {}
-        self.streams: set[Cell] = set()
-
-    def peek(self, cell: Cell) -> Binding | None:
-        """Even a variable's shape is that of its block."""
-        has_no_block = self.is_local(cell.born, cell.home) or peek(cell, self.parent).aval is None
-        return None if has_no_block else self.bind(cell, writing=False)
-
-    def slot_binding(self, cell: Cell, outer: Binding) -> Binding:
-        if self._is_nested:
-            raise TraceError(
-                f"Cannot touch {cell} in a shard_map within another, where its sharding is no "
-                "longer known. Pass its .value as an argument, or map all axes in one shard_map."
-            )
-        sharding = outer.layout.sharding or outer.aval.sharding
-        spec = sharding.spec if isinstance(sharding, jax.NamedSharding) else jax.P()
-        shape, entries = list(outer.aval.shape), []
-        for i, entry in enumerate(spec):
-            check_axes(f"the sharding of {cell}", mesh_axes(entry), self._mesh)
-            entries.append(tuple(axis for axis in mesh_axes(entry) if axis in self.axes))
-            shape[i] //= math.prod(self._mesh.shape[axis] for axis in entries[i])
-            if shape[i] != outer.aval.shape[i]:
-                _refuse_split_transform(cell, outer.aval, i)
-        self.specs[cell] = jax.P(*[entry or None for entry in entries])
-        split_over: tuple[Hashable, ...] = sum(entries, ())
-        if cell.is_stream and not split_over:
-            self.streams.add(cell)
-            split_over = self.axes
-        with _jax.under_trace(self.slot_trace):
-            example = jax.lax.pcast(jnp.zeros(shape, outer.aval.dtype), split_over, to="varying")
-        aval, layout = jax.typeof(example), Layout(outer.layout.batch_axis, outer.layout.axis_names)
-        # Explicit axes that are not mapped over stay part of the type.
-        unmapped = [
-            tuple(axis for axis in mesh_axes(entry) if axis not in self.axes) or None
-            for entry in outer.aval.sharding.spec
-        ]
-        aval = aval.update(sharding=aval.sharding.update(spec=jax.P(*unmapped)))
-        block = _Block(self.new_slot(cell, aval), aval, layout)
-        block.split_over = frozenset(split_over)
-        return block
+def _follows_from_its_old_value(cell: Cell, staged: Staged) -> bool:
+    jaxpr = staged.jaxpr
+    live, _ = jaxprs.needed_for(jaxpr, [jaxpr.outvars[staged.writes.index(cell)]])
+    inputs = zip(staged.closure, jaxpr.invars, strict=False)
+    return any(item is cell and jaxprs.identity(var) in live for item, var in inputs)

@@ -16,6 +16,7 @@ from statevar.engine.arguments import Args, Kwargs, Split, as_tuple, mark_static
 from statevar.engine.capture import Staged, StagingFrame, commit, named, stage
 from statevar.engine.changes import change_modes
 from statevar.graph.callables import Function, Recipe, function_name, is_method
+from statevar.guards import taking_notes
 from statevar.runtime.jit_options import chosen_arguments
 from statevar.transforms.jit import cached_when_eager
 from statevar.transforms.wrapper import (
@@ -90,7 +91,7 @@ def remat(
                 return fun(*args, **kwargs)
         call = _stage_call(fun, args, kwargs, commits=True, positions=positions, names=names)
         staged = call.staged
-        values = [access.read(cell) for cell in staged.reads]
+        values = [access.read_stored(cell) for cell in staged.reads]
         recomputed = jax.checkpoint(staged.on_lists, prevent_cse=prevent_cse, policy=policy)
         state, outputs = recomputed(values, call.split.arrays)
         commit(dict(zip(staged.writes, state, strict=True)))
@@ -128,7 +129,7 @@ def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_c
         # As in JAX, the arguments are closed over, so they may be anything.
         call = named(lambda: fun(*args, **kwargs), function_name(fun))
         staged, _outer = stage(call, [], StagingFrame(may_add=True))
-        values = [access.read(cell) for cell in staged.reads]
+        values = [access.read_stored(cell) for cell in staged.reads]
         checked = jax_checkify.checkify(staged.on_lists, frozenset(errors))
         error, (state, outputs) = checked(values, [])
         commit(dict(zip(staged.writes, state, strict=True)))
@@ -179,7 +180,8 @@ def make_jaxpr(
         calls: list[_StagedCall] = []
 
         def stage_with_axes() -> None:
-            calls.append(_stage_call(fun, args, kwargs, commits=False, positions=positions))
+            with taking_notes(is_watching=False):  # for the name scopes
+                calls.append(_stage_call(fun, args, kwargs, commits=False, positions=positions))
 
         jax.make_jaxpr(stage_with_axes, axis_env=axis_env)()  # JAX's only way to bind named axes
         (call,) = calls

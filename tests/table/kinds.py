@@ -15,6 +15,7 @@ import numpy as np
 import unxt
 from flax import nnx
 from jax.experimental import sparse
+from jax.experimental.layout import Format, Layout
 from numpyro.distributions import biject_to, constraints, transforms
 
 import statevar as sv
@@ -112,6 +113,16 @@ def sharded(value):
     return sv.shard(plain(value, axis_names=("rows", None)), MESH, {"rows": "rows"})
 
 
+def offloaded(value):
+    return sv.shard(sharded(value), MESH, memory_kind="pinned_host")
+
+
+def by_columns(value):
+    """It is stored column by column, and placed by a spec."""
+    layout = Format(Layout((1, 0)), jax.NamedSharding(MESH, jax.P()))
+    return sv.shard(plain(jax.device_put(value, layout)), MESH, specs={"v": jax.P()})
+
+
 def abstract(value):
     return plain(jax.ShapeDtypeStruct(value.shape, value.dtype))
 
@@ -157,6 +168,8 @@ KINDS = {
     "nnx": Kind(model=of_nnx),
     "linen": Kind(model=of_linen),
     "sharded": Kind(model=sharded),
+    "offloaded": Kind(model=offloaded),
+    "by columns": Kind(model=by_columns),
     "abstract": Kind(model=abstract),
 }
 

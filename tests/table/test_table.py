@@ -42,6 +42,17 @@ _NAMES_THE_VARIABLE = re.compile(
 )
 
 
+PLACED = ("sharded", "offloaded", "by columns")
+
+
+def placement(variable):
+    """Of the array that is stored, which a read would fetch from the host."""
+    leaf = jax.tree.leaves(variable)[0] if type(variable) is sv.TrainVar else None
+    if not isinstance(leaf, jax.Array) or not leaf.committed:
+        return None
+    return leaf.sharding.shard_shape(leaf.shape), leaf.sharding.memory_kind, leaf.format.layout
+
+
 def reason_for(kind, operation):
     for kinds, globs, reason in REFUSED:
         if kind in kinds and any(fnmatchcase(operation, glob) for glob in globs):
@@ -71,7 +82,10 @@ def test_cell(bits, operation, kind, folder):
     case = Case(KINDS[kind], value, KINDS[kind].model(value), folder)
     reason = reason_for(kind, operation)
     if reason is None:
+        before = placement(case.variable)
         OPERATIONS[operation](case)
+        if kind in PLACED and operation != "shard":
+            assert placement(case.variable) == before
     else:
         with pytest.raises(sv.StateError, match=reason) as refusal:
             OPERATIONS[operation](case)

@@ -36,6 +36,6 @@ def _variable_fields(variable: Variable) -> dict[str, Any]:
     for cell in cells:
         value = peek(cell, current_frame()).shared()
         arrays.append(value.leaf if isinstance(value, Placeholder) else form.presented(value))
-    batch_axis, axis_names, _ = variable._layout
+    batch_axis, axis_names, *_ = variable._layout
     given = {"transform": form.transform, "batch_axis": batch_axis, "axis_names": axis_names}
     return {"value": form.stored(arrays)} | {k: x for k, x in given.items() if x is not None}
