@@ -161,6 +161,13 @@ def gpt2(session: nox.Session) -> None:
 
 
 @nox.session
+def llama(session: nox.Session) -> None:
+    """The Llama example against `transformers`. It downloads SmolLM2 and PyTorch."""
+    session.install("-e", ".[test]", "torch", "transformers")
+    session.run("pytest", "-s", "tests/examples/check_llama_pretrained.py")
+
+
+@nox.session
 def resnet(session: nox.Session) -> None:
     """The fine-tuning example's ResNet-18 against `timm`. It downloads the model and PyTorch."""
     session.install("-e", ".[examples]", "pytest", "timm")

@@ -1,13 +1,15 @@
 """All that is to be learnt from one accelerator, in one command and with no network.
 
 It runs the tests that suit one device, the assignment suite, and the real models with donation and
-packing each on and off, with their peak memory. Each job has a process of its own, so that its peak
+packing each on and off, with their peak memory. The step of examples/llama.py runs on all devices.
+Each job has a process of its own, so that its peak
 is its own. Results are written as they come, and no job starts once the time is used up.
 """
 
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -26,7 +28,15 @@ TESTS = [
     "tests/interop/test_optimizer.py",
 ]
 MODELS = [
-    *("GPT-2 small", "MLP 3 x 64", "MLP 30 x 16", "1 variable", "1,000 variables", "MLP 4 x 512"),
+    *(
+        "Llama",
+        "GPT-2 small",
+        "MLP 3 x 64",
+        "MLP 30 x 16",
+        "1 variable",
+        "1,000 variables",
+        "MLP 4 x 512",
+    ),
     *("MLP 8 x 256", "decoding", "transformer", "ResNet-20", "LoRA"),
 ]
 PACKING_ON = ("cpu", "gpu", "tpu")
@@ -88,6 +98,38 @@ def _peaks(work):
     return peaks
 
 
+def _llama(rehearse):
+    """The example's step on all devices: as it is, with Adam's state on the host, and by hand."""
+    import jax
+
+    import statevar as sv
+
+    sys.path.insert(0, str(ROOT))
+    from benchmarks import llama_by_hand
+    from examples import llama
+
+    config = llama.Config() if rehearse else llama.Config(32_000, 1024, 2816, 16, 16, 4)
+    mesh = llama.make_mesh(jax.device_count(), 1)
+    jax.set_mesh(mesh)
+    tokens = llama.batch_at(0, config, (2, 4 * mesh.size, 32 if rehearse else 1024), mesh)
+    make = sv.jit(lambda: llama.sharded_model(config, mesh))
+    steps = {
+        name: functools.partial(llama.Trainer(make(), mesh, offloads=offloads).step, tokens)
+        for name, offloads in {"statevar": False, "statevar, offloaded": True}.items()
+    }
+    model = make()
+    held = [sv.variables(model).dict_data(), sv.Optimizer(model, llama.adamw()).optax_state]
+    by_hand = llama_by_hand.compiled_step(config, *held)
+
+    def step_by_hand():
+        *held[:], loss = by_hand(*held, tokens)
+        return loss
+
+    steps["jax.jit, donating"] = step_by_hand
+    jax.block_until_ready([step() for step in steps.values()])
+    return steps
+
+
 def job(name, rehearse):
     """It says when it is ready to be timed, and then waits until it has the device to itself."""
     import assignment
@@ -95,7 +137,9 @@ def job(name, rehearse):
     from timing import per_call
 
     result = {"name": name, "device": jax.devices()[0].device_kind, "jax": jax.__version__}
-    if name != "assignment":
+    if name == "Llama":
+        steps = _llama(rehearse)
+    elif name != "assignment":
         work = _work(name, rehearse)
         result["peak bytes"] = _peaks(work)
         steps = _variants(work)
@@ -113,7 +157,9 @@ def main():
     parser.add_argument("--platform", choices=["cpu", "gpu", "tpu"], default="gpu")
     parser.add_argument("--output", type=Path, default=Path(__file__).parent / "results")
     parser.add_argument("--minutes", type=float, default=7.5)
-    parser.add_argument("--rehearse", action="store_true", help="a tiny GPT-2, and few rounds")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="tiny language models, and few rounds"
+    )
     parser.add_argument("--only", nargs="+", choices=["tests", "assignment", *MODELS])
     parser.add_argument("--job", help=argparse.SUPPRESS)
     options = parser.parse_args()
