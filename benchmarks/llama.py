@@ -6,9 +6,8 @@ does for 80 and 800 layers that are not stacked. It exits with status 1 if a tar
 
 import collections
 import re
-import statistics
 import sys
-import time
+import timeit
 from pathlib import Path
 
 import jax
@@ -41,10 +40,9 @@ def bytes_needed(compiled):
     return memory.argument_size_in_bytes + fresh + memory.temp_size_in_bytes
 
 
-def seconds(work):
-    start = time.perf_counter()
-    result = work()
-    return time.perf_counter() - start, result
+def seconds_from_cold(work):
+    jax.clear_caches()
+    return timeit.timeit(work, number=1)
 
 
 def lowerings(config, mesh, shape):
@@ -70,26 +68,25 @@ def lowerings(config, mesh, shape):
 
 def against_jax(mesh):
     ours, by_hand = lowerings(llama.LLAMA_70B, mesh, SHAPE)
-    ratios = []
+    rounds = []
     with jax.set_mesh(mesh):
-        for _ in range(7):
-            times = [seconds(lambda f=f: (jax.clear_caches(), f()))[0] for f in (ours, by_hand)]
-            ratios.append(times[0] / times[1])
+        for _ in range(11):
+            rounds.append([seconds_from_cold(lower) for lower in (ours, by_hand)])
         compiled = ours().compile(), by_hand().compile()
     memory = [bytes_needed(each) for each in compiled]
     found = [collectives(each) for each in compiled]
-    tracing, peak = statistics.median(ratios), resident("VmHWM") / 2**30
+    times = [min(each) for each in zip(*rounds, strict=True)]
+    tracing, peak = times[0] / times[1], resident("VmHWM") / 2**30
     print(f"state plus scratch: {memory[0] / 2**30:.2f} GiB, {memory[0] / memory[1]:.3f} of JAX's")
-    print(
-        f"collectives: {found[0].total()} arrays; not in both: {(found[0] - found[1]) + (found[1] - found[0])}"
-    )
+    differing = (found[0] - found[1]) + (found[1] - found[0])
+    print(f"collectives: {found[0].total()} arrays, of which {differing.total()} are not in both")
     print(f"tracing and lowering: {times[0]:.2f} s, {tracing:.2f} of JAX's")
     print(f"this process needed {peak:.2f} GiB")
     return memory[0] <= 1.02 * memory[1] and found[0] == found[1] and tracing <= 1.2 and peak < 4
 
 
 def own_times(layers, mesh):
-    """The least of three tries, on abstract layers."""
+    """The least of three tries, on abstract layers. `timeit` pauses the garbage collector."""
 
     def blocks():
         rng = sv.RandomState(0)
@@ -108,7 +105,7 @@ def own_times(layers, mesh):
         "Optimizer": lambda: sv.Optimizer(model, llama.adamw()),
         "a save's planning": plan_a_save,
     }
-    return {name: min(seconds(each)[0] for _ in range(3)) for name, each in work.items()}
+    return {name: min(timeit.repeat(each, number=1, repeat=3)) for name, each in work.items()}
 
 
 def main():
@@ -119,9 +116,7 @@ def main():
     few, many = own_times(80, mesh), own_times(800, mesh)
     for name in few:
         growth = many[name] / few[name]
-        print(
-            f"{name}: {few[name]:.3f} s for 80 layers, {many[name]:.2f} s for 800 ({growth:.1f} times)"
-        )
+        print(f"{name}: {few[name]:.3f} s for 80 layers, {growth:.1f} times that for 800")
         is_met &= growth <= 12  # ten, with room for a noisy machine
     return not is_met
 

@@ -28,7 +28,6 @@ class Fingerprint:
 
     Attributes:
         key: The description, or None if the jaxpr holds something that cannot be compared.
-        scopes: Its name scopes, which are no part of the key.
         has_callbacks: Whether running the jaxpr calls back into Python.
     """
 
@@ -39,9 +38,7 @@ class Fingerprint:
         self._number_by_id: dict[int, int] = {}
         self._number_by_description: dict[Hashable, int] = {}
         self._contexts: dict[int, str] = {}
-        self._name_stacks: dict[int, object] = {}
         self._number(jaxpr)
-        self.scopes = frozenset(map(str, self._name_stacks.values()))
         can_share = self._is_comparable and not self.has_callbacks
         self.key: Hashable = tuple(self._number_by_description) if can_share else None
 
@@ -69,8 +66,6 @@ class Fingerprint:
         parts = [define([*jaxpr.constvars, *jaxpr.invars])]
         for equation in jaxpr.eqns:
             self.has_callbacks |= is_callback(equation)
-            name_stack = equation.source_info.name_stack
-            self._name_stacks[id(name_stack)] = name_stack
             inputs = tuple(map(use, equation.invars))
             parts.append((self._operation(equation), inputs, define(equation.outvars)))
         return *parts, tuple(map(use, jaxpr.outvars))

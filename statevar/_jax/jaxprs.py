@@ -220,6 +220,14 @@ def checkpoint_name(equation: Equation) -> str | None:
     return equation.params["name"] if equation.primitive.name == "name" else None
 
 
+def name_scopes(jaxpr: Jaxpr) -> list[object]:
+    """Those of each equation, in the bodies of others too."""
+    found: list[object] = []
+    for equation in jaxpr.eqns:
+        found += equation.source_info.name_stack, *map(name_scopes, bodies(equation))
+    return found
+
+
 def forward_scopes(equation: Equation) -> tuple[str, bool]:
     """The `jax.named_scope`s around an equation, and whether it is part of a backward pass.
 

@@ -333,6 +333,8 @@ class Planner:
                 if axes and is_array and (axis := axes[source]) is not None:
                     stacking_axis = axis
                     layout = layout.with_axis(axis % values[-1].ndim)
+                if isinstance(values[-1], jax.ShapeDtypeStruct) and layout.sharding is not None:
+                    values[-1] = values[-1].update(sharding=layout.sharding)
                 shifted.append(layout)
             form = bare_form.with_transform(transform)
             if stacking_axis is not None:

@@ -141,7 +141,8 @@ class Optimizer(Module):
         self.factory = None if is_finished else tx
         self.settings = settings
         self._tx = tx if is_finished else None
-        params = optax_arrays(find_params(target))
+        found = find_params(target)
+        params = optax_arrays(found)
         nesting = self._nesting(params)
         if any(map(is_empty, params.values())):
             first_state = self._state_types(params)
@@ -150,7 +151,7 @@ class Optimizer(Module):
         _refuse_lookahead(first_state)
         self.state = as_variables(first_state, params, nesting)
         self.step = state_variable(jnp.zeros((), jnp.int32), None, params)
-        rebuild(self)
+        self._derive(found, first_state)
 
     @api_boundary
     def update(self, grads: PyTree, *, conjugate: bool | None = None, **extra: Any) -> None:
@@ -362,6 +363,15 @@ class Optimizer(Module):
             slots.append(slot)
         return slots
 
+    def _derive(self, params: Params, state: PyTree) -> None:
+        """`state` is Optax's, or its types."""
+        leaves, self._tree = jax.tree.flatten_with_path(state)
+        self.settings = OptimizerSettings(self.settings)
+        self._params = tuple(params.items())
+        place_of = self._nesting(optax_arrays(params)).place_of
+        self._places = tuple(place_of(entries) for entries, _ in leaves)
+        self._follow_params()
+
     def _follow_params(self) -> None:
         """Have `shard` move the state along with its parameter, and `step` know of schedules."""
         params, owners = optax_arrays(dict(self._params)), [owner for _, owner in self._places]
@@ -399,14 +409,7 @@ class Optimizer(Module):
 def rebuild(optimizer: Optimizer) -> None:
     """Make the derived attributes from `target`, `factory`, `settings` and `state`."""
     params = find_params(optimizer.target)
-    arrays = optax_arrays(params)
-    leaves, optimizer._tree = jax.tree.flatten_with_path(optimizer._state_types(arrays))
-    optimizer.settings = OptimizerSettings(optimizer.settings)
-    optimizer._params = tuple(params.items())
-    optimizer._places = tuple(
-        map(optimizer._nesting(arrays).place_of, (path for path, _ in leaves))
-    )
-    optimizer._follow_params()
+    optimizer._derive(params, optimizer._state_types(optax_arrays(params)))
 
 
 def state_fits(optimizer: Optimizer) -> bool:

@@ -63,24 +63,22 @@ def retrace_allowed() -> Iterator[None]:
 
 class Shared(NamedTuple):
     executable: jax.stages.Wrapped
-    #: The name scopes of the jaxpr that it was first made for.
-    scopes: Hashable
+    #: The one that it was first made for.
+    jaxpr: _jax.Jaxpr
 
 
 _shared: collections.OrderedDict[Hashable, Shared] = collections.OrderedDict()
 _shared_lock = threading.RLock()
 
 
-def shared_executable(
-    jaxpr: _jax.Jaxpr, signature: Signature, name: str, key: Hashable, scopes: Hashable
-) -> Shared:
+def shared_executable(jaxpr: _jax.Jaxpr, signature: Signature, name: str, key: Hashable) -> Shared:
     """A jitted function for `jaxpr`; the same one as before if `key` was seen recently."""
     if key is None:
-        return Shared(_jitted(jaxpr, signature, name), scopes)
+        return Shared(_jitted(jaxpr, signature, name), jaxpr)
     with _shared_lock:
         # Taking it out and putting it back makes it the last to be dropped.
         known = _shared.pop((key, signature), None)
-        shared = _shared[key, signature] = known or Shared(_jitted(jaxpr, signature, name), scopes)
+        shared = _shared[key, signature] = known or Shared(_jitted(jaxpr, signature, name), jaxpr)
         if len(_shared) > _MOST_SHARED:
             _shared.popitem(last=False)
     return shared

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Sequence
 from itertools import chain, starmap
 from types import SimpleNamespace
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 
 from statevar import _jax
+from statevar._jax import jaxprs
 from statevar._util.dtypes import key_data_shape, plain_numbers
 from statevar._util.signals import Uninterrupted, calls_python, exhaust, exhaust_at_once
 from statevar.cells.cell import Cell, Holder, buffer_lock
@@ -59,12 +59,8 @@ class Program:
         self._constants = [_on_device(constant) for constant in constants.values()]
         signature = Signature(tuple(port for port, _, _ in connections), tuple(constants), options)
         key = None if fingerprint.key is None else (fingerprint.key, config)
-        shared = functools.partial(shared_executable, staged.jaxpr, signature, name)
-        self.executable, scopes = shared(key, fingerprint.scopes)
-        #: For `trace`. The shared one may have the paths of another model as its name scopes.
-        self._named_executable = self.executable
-        if scopes != fingerprint.scopes:
-            self._named_executable, _ = shared(None, fingerprint.scopes)
+        self._shared = shared_executable(staged.jaxpr, signature, name, key)
+        self.executable, self._made_from = self._shared.executable, (staged.jaxpr, signature, name)
 
         #: The placements of arguments for which a run is known to compile nothing, and to leave
         #: every variable's type and sharding as they were.
@@ -172,9 +168,11 @@ class Program:
         self._settled, self._probed, self._is_compiled = [], [], True
 
     def trace(self, arguments: Sequence[object]) -> jax.stages.Traced:
+        (executable, first), own = self._shared, self._made_from[0]
+        if first is not own and jaxprs.name_scopes(first) != jaxprs.name_scopes(own):
+            executable, _ = shared_executable(*self._made_from, None)  # to show this model's paths
         with retrace_allowed():
-            inputs = *self._constants, *self._input_types(), *arguments
-            return self._named_executable.trace(*inputs)
+            return executable.trace(*self._constants, *self._input_types(), *arguments)
 
     def _dispatch_or_recover(
         self, arguments: Sequence[object], placement: object

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import inspect
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,36 +28,51 @@ class _Call(NamedTuple):
     scope: contextlib.ExitStack
 
 
+class _Link(NamedTuple):
+    """From one object to another. Both are held weakly, or JAX would report leaked tracers."""
+
+    source: weakref.ref[Any]
+    target: weakref.ref[Any]
+    way: str = ""
+
+
+def _link_from(obj: object, links: dict[int, _Link]) -> _Link | None:
+    link = links.get(id(obj))
+    return link if link is not None and link.source() is obj else None
+
+
 class Scopes:
-    """What is known in one trace, and in those inside it. It holds objects to keep their ids."""
+    """What is known in one trace, and in those inside it."""
 
     def __init__(self) -> None:
-        #: By the id of a module: it, the module that it was first taken from, and the way there.
-        self._parents: dict[int, tuple[object, object, str]] = {}
-        self._searched: dict[int, object] = {}
-        #: By the id of an NNX object that was made for a call: it, and the module it stands for.
-        self._stand_ins: dict[int, tuple[object, object]] = {}
+        #: By the id of a module, to the one that it was first taken from.
+        self._parents: dict[int, _Link] = {}
+        self._searched: set[tuple[int, int]] = set()
+        #: By the id of an NNX object that was made for a call, to the module that it stands for.
+        self._stand_ins: dict[int, _Link] = {}
         self._calls: list[_Call] = []
 
     def note_attribute(self, module: object, name: str, value: object) -> None:
-        is_candidate = isinstance(value, Watched) or is_container(value)
-        if is_candidate and id(value) not in self._searched:
-            self._searched[id(value)] = value
+        key = id(module), id(value)
+        if isinstance(value, Watched) or (is_container(value) and key not in self._searched):
+            self._searched.add(key)
             for visit in walk(value, enters=is_container):
-                if isinstance(visit.node, Watched):
+                child = visit.node
+                if isinstance(child, Watched) and _link_from(child, self._parents) is None:
                     way = ".".join(map(str, (name, *visit.keys())))
-                    self._parents.setdefault(id(visit.node), (visit.node, module, way))
+                    self._parents[id(child)] = _Link(weakref.ref(child), weakref.ref(module), way)
 
     def note_stand_in(self, node: object, module: object) -> None:
-        self._stand_ins[id(node)] = node, module
+        self._stand_ins[id(node)] = _Link(weakref.ref(node), weakref.ref(module))
 
     def enter(self, frame: types.FrameType) -> bool:
         """A function starts. Returns whether it is a module's method, which has to be left."""
         code = frame.f_code
         if not code.co_argcount or code.co_flags & _RESUMABLE or code.co_varnames[0] != "self":
             return False
-        first = frame.f_locals.get("self")
-        _, module = self._stand_ins.get(id(first), (None, first))
+        module = frame.f_locals.get("self")
+        if (link := _link_from(module, self._stand_ins)) is not None:
+            module = link.target()
         if not issubclass(type(module), Watched):
             return False
         self._calls.append(_Call(id(frame), module, self._scope_of(module)))
@@ -70,10 +86,10 @@ class Scopes:
         """Its path from the nearest module that is running, or from the outermost one known."""
         ends = {id(call.module) for call in self._calls}
         ways: list[str] = []
-        while id(module) not in ends and id(module) in self._parents:
-            ends.add(id(module))  # a link to a parent makes a circle
-            _, module, way = self._parents[id(module)]
-            ways.insert(0, way)
+        while id(module) not in ends and (link := _link_from(module, self._parents)):
+            ends.add(id(module))  # an attribute that holds a parent makes a circle
+            module = link.target()
+            ways.insert(0, link.way)
         scope = contextlib.ExitStack()
         if ways:
             scope.enter_context(jax.named_scope(".".join(ways)))
