@@ -21,6 +21,12 @@ TINY = llama.Config(32, 16, 32, 2, 4, 4, compute_dtype="float32")
 SHAPE = (2, 4, 6)
 
 
+@pytest.fixture(autouse=True)
+def quickly_compiled():
+    """Nothing here compares bits."""
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 def new_trainer(mesh, config=TINY, **options):
     model = sv.shard(sv.jit(lambda: llama.Llama(config))(), mesh, llama.RULES)
     return llama.Trainer(model, mesh, **options)

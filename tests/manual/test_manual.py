@@ -1,4 +1,7 @@
-"""Every Python block of the README and the manual, and every notebook, runs with no warning."""
+"""Every Python block of the README and the manual, and every notebook, runs with no warning.
+
+A `text` block that follows a Python block is what that prints.
+"""
 
 import re
 import subprocess
@@ -9,21 +12,33 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(
+    r"^( *)```python\n(.*?)^\1```(?:\n\n\1```text\n(.*?)^\1```)?", re.MULTILINE | re.DOTALL
+)
+END_OF_BLOCK = "\f"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 NO_WARNINGS = "import statevar, warnings; warnings.simplefilter('error', statevar.StateWarning)"
 
 
-def code_of(page):
-    return "\n".join(textwrap.dedent(m[2]) for m in BLOCK.finditer(page.read_text("utf-8")))
+def blocks_of(page):
+    """The code of each, and its output if that is shown."""
+    found = BLOCK.finditer(page.read_text("utf-8"))
+    return [(textwrap.dedent(match[2]), textwrap.dedent(match[3] or "")) for match in found]
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+def lines_of(text):
+    return [line.rstrip() for line in text.strip().splitlines()]
+
+
+@pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
 def test_page(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text(f"{NO_WARNINGS}\n{code_of(page)}", "utf-8")
+    script, blocks = tmp_path / "page.py", blocks_of(page)
+    parts = (f"{code}\nprint({END_OF_BLOCK!r})\n" for code, _ in blocks)
+    script.write_text(f"{NO_WARNINGS}\n{''.join(parts)}", "utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    for (_, shown), printed in zip(blocks, result.stdout.split(END_OF_BLOCK), strict=False):
+        assert lines_of(printed) == lines_of(shown) or not shown
 
 
 @pytest.mark.slow
