@@ -17,9 +17,11 @@ from statevar.errors import (
     TraceError,
 )
 from statevar.graph.filters import Not, variables
+from statevar.graph.own_terms import constrained
 from statevar.models.capturing import capture
 from statevar.models.mapping import map_values
 from statevar.models.priors import log_prior
+from statevar.models.sampling import sample_priors
 from statevar.models.selecting import freeze, modules, unfreeze
 from statevar.models.stacking import stack_modules
 from statevar.models.swapping import temporarily
@@ -121,6 +123,7 @@ __all__ = [
     "checkify",
     "cond",
     "configure",
+    "constrained",
     "describe",
     "eval_shape",
     "export",
@@ -149,6 +152,7 @@ __all__ = [
     "register_codec",
     "remat",
     "restore",
+    "sample_priors",
     "save",
     "save_model",
     "save_safetensors",

@@ -21,6 +21,7 @@ VERSION = 3
 #: What makes each kind of object. The keys stand in users' files, so only the values may change.
 _MAKERS = {
     "composite variable": "state.variable_pickles:make_from_parts",
+    "constrained target": "graph.own_terms:Constrained",
     "container": "state.containers:blank_container",
     "damage error": "checkpoints.formats.entries:DamagedError",
     "decorated": "transforms.wrapper:_find_or_remake",

@@ -20,6 +20,8 @@ MEMBERS = "<members>"
 # in messages, and the last ones show whether an assignment would tie it.
 _OLDEST_OWNERS, _NEWEST_OWNERS = 4, 3
 
+_NONE_YET: frozenset[int] = frozenset()
+
 
 class _Epochs:
     """Stamps that let a warm call skip its checks. Each takes a new serial on a change."""
@@ -111,15 +113,26 @@ class VariableState(WatchState):
         is_rebuilt: Whether it was made as a pytree, as by `jax.lax.stop_gradient(variable)`.
         has_warned_of_memory: Whether an array in another kind of memory was assigned to it.
         is_in_class_body: Whether it was made there, as the default of a dataclass's field is.
+        raw_mappings: Hashes of the keys of the mappings in which its raw value was handed out.
+        has_warned_of_raw: Whether it was given a raw value that may have been meant as its value.
     """
 
-    __slots__ = ("has_warned_of_memory", "is_in_class_body", "is_rebuilt", "site", "variable")
+    __slots__ = (
+        "has_warned_of_memory",
+        "has_warned_of_raw",
+        "is_in_class_body",
+        "is_rebuilt",
+        "raw_mappings",
+        "site",
+        "variable",
+    )
 
     def __init__(self, variable: Any, site: str | None) -> None:
         _jax.check_assumptions()
         super().__init__()
         self.variable, self.site, self.is_rebuilt = weakref.ref(variable), site, False
-        self.is_in_class_body = self.has_warned_of_memory = False
+        self.is_in_class_body = self.has_warned_of_memory = self.has_warned_of_raw = False
+        self.raw_mappings = _NONE_YET
 
     def __str__(self) -> str:
         variable = self.variable()

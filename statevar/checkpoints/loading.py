@@ -18,7 +18,7 @@ from statevar.cells.frames import current_frame, peek
 from statevar.checkpoints.background import in_threads
 from statevar.checkpoints.formats.entries import Entry, Source
 from statevar.checkpoints.host_arrays import HostArray, Part, as_dtype, batches
-from statevar.checkpoints.matching import Match, as_keys, is_constrained_value
+from statevar.checkpoints.matching import Match, as_keys
 from statevar.checkpoints.progress import bytes_bar
 from statevar.checkpoints.regions import bounded, corners, full_region, raw_bytes
 from statevar.errors import CheckpointError
@@ -43,6 +43,7 @@ class Load:
         self.array: HostArray | None = None
         self.entries = [as_keys(entry, self.dtype) for entry in match.entries]
         self.entry, self.sharding = self.entries[0], _placement(match.cell)
+        self.is_value = match.is_value(self.entry)
         shape = self.entry.data_shape
         self.regions = [full_region(shape)]
         if self.sharding is not None:
@@ -82,9 +83,9 @@ class Load:
         variable = variable_of(self.cell)
         is_presented = self.entry.kind == type(variable).__name__ and not self.entry.is_raw
         is_presented = is_presented and is_computed_from(self.cell)
-        if is_presented or is_constrained_value(self.entry, self.cell):
-            return stored_form(variable, value)
-        return value
+        if self.is_value:
+            return variable._raw_for(self.cell, value)
+        return stored_form(variable, value) if is_presented else value
 
 
 def read_all(source: Source, matches: dict[str, Match]) -> list[Load]:
@@ -109,8 +110,10 @@ def assign_all(loads: list[Load]) -> None:
     undoing: list[tuple[Load, HostArray | Placeholder]] = []
     with Uninterrupted(), buffer_lock:
         try:
-            for batch in _batches(loads, min(_BATCH_BYTES, max(largest, _LEAST_BATCH_BYTES))):
-                _swap(batch, undoing)
+            for are_values in (False, True):  # a transform may have variables among the others
+                group = [one for one in loads if one.is_value == are_values]
+                for batch in _batches(group, min(_BATCH_BYTES, max(largest, _LEAST_BATCH_BYTES))):
+                    _swap(batch, undoing)
         except Exception:
             for one, old in undoing:
                 value = old if isinstance(old, Placeholder) else old.placed(one.sharding, one.dtype)

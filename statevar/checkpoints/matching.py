@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from statevar.errors import CheckpointError
 from statevar.graph.filters import Filter, glob_matches, matches, matching
 from statevar.graph.paths import Graph
 from statevar.state.stored import cells_by_path, meaning_of, variable_of
+from statevar.state.variable import Variable
 
 T = TypeVar("T")
 
@@ -46,19 +48,52 @@ class Match:
 
     cell: Cell
     entries: list[Entry]
+    #: Whether a bare array is the value of a constrained variable, and not its raw one.
+    is_in_own_terms: bool = False
 
     @property
     def wanted(self) -> _jax.Aval:
         return access.type_of(self.cell)
 
     def wrong_shapes(self) -> list[Entry]:
-        return [e for e in self._entries() if not _shape_fits(e.shape, self.cell)]
+        return [e for e in self._entries() if not self._shape_fits(e)]
 
     def wrong_dtypes(self, cast: bool) -> list[Entry]:
         return [e for e in self._entries() if not _dtype_fits(e, self.wanted.dtype, cast)]
 
     def wrong_meanings(self) -> list[Entry]:
-        return [e for e in self._entries() if not _meaning_fits(e, self.cell)]
+        return [e for e in self._entries() if not self._meaning_fits(e)]
+
+    def is_value(self, entry: Entry) -> bool:
+        """Whether the entry has the value of a constrained variable, where most have the raw one.
+
+        So it is if the variable had no transform when it was saved.
+        """
+        variable = variable_of(self.cell)
+        if not variable._form.constrains(self.wanted):
+            return False
+        if not entry.kinds:
+            return self.is_in_own_terms
+        settings = variable._form.settings(variable._cells.index(self.cell))
+        return entry.meaning == settings and not entry.is_raw
+
+    def _meaning_fits(self, entry: Entry) -> bool:
+        """Other tools' files and bare arrays do not say, and are taken to suit the variable."""
+        wanted = meaning_of(self.cell)
+        if not entry.kinds:
+            return not entry.meaning or f"{wanted},".startswith(f"{entry.meaning},")
+        return entry.meaning == wanted or self.is_value(entry)
+
+    def shape_for(self, entry: Entry) -> tuple[int, ...]:
+        """The shape that the entry should have. A transform may change it."""
+        form = variable_of(self.cell)._form
+        return (form.presented_type(self.wanted) if self.is_value(entry) else self.wanted).shape
+
+    def _shape_fits(self, entry: Entry) -> bool:
+        stored, shape = entry.shape, self.shape_for(entry)
+        free = access.typed(self.cell).layout.batch_axis
+        fixed_axes = (axis for axis in range(len(shape)) if axis != free)
+        return len(stored) == len(shape) and all(stored[axis] == shape[axis] for axis in fixed_axes)
 
     def _entries(self) -> list[Entry]:
         return [as_keys(entry, self.wanted.dtype) for entry in self.entries]
@@ -84,8 +119,8 @@ class Plan:
     mismatched: list[str]
 
 
-def plan(source: Source, graph: Graph, options: Options) -> Plan:
-    """No array is read, unless `convert` must see it."""
+def plan(source: Source, graph: Graph, options: Options, own: Collection[Variable] = ()) -> Plan:
+    """No array is read, unless `convert` must see it. `own` are in the model's own terms."""
     names = target_paths(source, options.rename)
     pairing = _Pairing(source, graph, options)
     pairing.pair_by_path(names)
@@ -97,7 +132,9 @@ def plan(source: Source, graph: Graph, options: Options) -> Plan:
     result = Plan(pairing.view, {}, {}, {}, [], pairing.ragged)
     for path, cell in pairing.wanted.items():
         if pairing.found[path]:
-            result.matches[path] = Match(cell, list(pairing.found[path].values()))
+            result.matches[path] = Match(
+                cell, list(pairing.found[path].values()), variable_of(cell) in own
+            )
         elif path not in pairing.ragged:
             result.missing[path] = cell
     for stored, paths in names.items():
@@ -278,28 +315,6 @@ def as_keys(entry: Entry, dtype: Any) -> Entry:
     if tail != key_shape:
         return entry
     return dataclasses.replace(entry, shape=shape, key_shape=key_shape, dtype=str(dtype))
-
-
-def is_constrained_value(entry: Entry, cell: Cell) -> bool:
-    """Whether a plain variable was saved, and has been given a transform since."""
-    form = variable_of(cell)._form
-    was_plain = bool(entry.kinds) and not entry.meaning and not entry.is_raw
-    return was_plain and form.transform is not None and form.structure is None
-
-
-def _meaning_fits(entry: Entry, cell: Cell) -> bool:
-    """Other tools' files and bare arrays do not say, and are taken to have what is stored."""
-    wanted = meaning_of(cell)
-    if not entry.kinds:
-        return not entry.meaning or f"{wanted},".startswith(f"{entry.meaning},")
-    return entry.meaning == wanted or is_constrained_value(entry, cell)
-
-
-def _shape_fits(stored: tuple[int, ...], cell: Cell) -> bool:
-    binding = access.typed(cell)
-    shape, free = binding.aval.shape, binding.layout.batch_axis
-    fixed_axes = (axis for axis in range(len(shape)) if axis != free)
-    return len(stored) == len(shape) and all(stored[axis] == shape[axis] for axis in fixed_axes)
 
 
 def _dtype_fits(entry: Entry, dtype: Any, cast: bool) -> bool:

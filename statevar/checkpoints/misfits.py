@@ -45,7 +45,7 @@ def _problems(source: Source, options: Options, plan: Plan) -> dict[str, list[st
     shapes, dtypes, meanings = [], [], []
     for path, match in plan.matches.items():
         for entry in match.wrong_shapes():
-            shapes.append(f"{path}: stored {entry.shape}, target {match.wanted.shape}")
+            shapes.append(f"{path}: stored {entry.shape}, target {match.shape_for(entry)}")
         for entry in match.wrong_dtypes(options.cast):
             dtypes.append(f"{path}: stored {entry.dtype}, target {match.wanted.dtype}")
         for entry in match.wrong_meanings():

@@ -25,7 +25,12 @@ from statevar.checkpoints.writer import Save
 from statevar.errors import CheckpointError
 from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.filters import Filter, tests_of, warn_of_idle_filters
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Graph, Target
+from statevar.state.forms import unit_and_rawness
+from statevar.state.stored import variable_of
+from statevar.state.terms import has_transform, note_raw_arrays, warn_if_made_by_hand
+from statevar.state.variable import Variable
 
 
 @pickled_as("restore report")
@@ -120,6 +125,7 @@ def restore(
         path: A checkpoint, a run's folder (its latest step), an Orbax checkpoint, a `.safetensors`
             file or index, an `.npz` file or Flax's msgpack. Or a mapping from paths to arrays.
         target: A variable, a module, or any list, tuple or dict of them. It may be abstract.
+            With `sv.constrained(target)`, bare arrays are the values of constrained variables.
         only: A filter on the target's variables. Whatever it does not select is ignored.
         rename: Maps stored path prefixes to the target's; the longest that fits is used. Or a
             function from a stored path to the target's, or to None to ignore that entry.
@@ -160,6 +166,8 @@ def restore_with(
 ) -> RestoreReport:
     def read(opened: Source) -> tuple[RestoreReport, list[loading.Load]]:
         plan = _checked_plan(opened, target, options)
+        if isinstance(given, Mapping):
+            _warn_of_raw_values(given, opened, plan)
         loads = loading.read_all(plan.source, plan.matches)
         if team.rank == 0 and (problems := opened.file_problems()):
             raise opened.damaged(problems)
@@ -188,7 +196,7 @@ def restore_with(
 def _checked_plan(source: Source, target: Target, options: matching.Options) -> matching.Plan:
     graph = Graph(target)
     warn_of_dropped_members(target)
-    plan = matching.plan(source, graph, options)
+    plan = matching.plan(source, graph, options, in_own_terms(target, graph.variables.values()))
     if options.only is not None:
         warn_of_idle_filters([options.only], tests_of(graph))
     if options.strict:
@@ -196,6 +204,15 @@ def _checked_plan(source: Source, target: Target, options: matching.Options) -> 
             warn(f"{source.path} also holds the key '{path}', which the target lacks.")
     refuse_misfits(source, graph, options, plan)
     return plan
+
+
+def _warn_of_raw_values(given: Mapping[str, Any], source: Any, plan: matching.Plan) -> None:
+    raw: dict[Variable, list[Any]] = {}
+    for match in plan.matches.values():
+        entry, variable = match.entries[0], variable_of(match.cell)
+        if has_transform(variable) and not entry.kinds and not match.is_in_own_terms:
+            raw.setdefault(variable, []).append(source.given.get(entry.path))
+    warn_if_made_by_hand(raw, given.keys())
 
 
 def load_arrays(path: PathLike) -> dict[str, np.ndarray]:
@@ -220,4 +237,6 @@ def _read_all(source: Source) -> dict[str, np.ndarray]:
             bar.update(arrays[name].nbytes)
     if problems := source.file_problems():
         raise source.damaged(problems)
+    is_raw = {name: unit_and_rawness(entry.meaning)[1] for name, entry in source.entries.items()}
+    note_raw_arrays(array for name, array in arrays.items() if is_raw[name])
     return arrays

@@ -19,6 +19,7 @@ from statevar.checkpoints.formats.entries import Entry
 from statevar.checkpoints.host_arrays import HostArray, Transfer
 from statevar.errors import CheckpointError, TraceError
 from statevar.graph.dropped import warn_of_dropped_members
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Graph, Target
 from statevar.state.stored import (
     cells_by_path,
@@ -50,7 +51,8 @@ class Snapshot:
         Args:
             target: Whose variables to take.
             is_whole_model: Whether a model file holds the structure and all other values.
-            is_raw: Whether to take what is stored, where a subclass computes another `.value`.
+            is_raw: Whether to take what is stored, where a subclass computes another `.value`,
+                or the target is `sv.constrained`.
             copy: Whether to copy the values, so that steps may go on and overwrite them.
         """
         self._is_raw = is_raw
@@ -65,10 +67,15 @@ class Snapshot:
         transfers = {}
         self._types: dict[str, _jax.Aval] = {}
         self._cells = cells_by_path(self._graph.variables)
+        self._in_own_terms = (
+            set() if is_raw else in_own_terms(target, self._graph.variables.values())
+        )
         with Postponed(), buffer_lock:
             for path, cell in self._cells.items():
                 is_computed = not is_raw and is_computed_from(cell)
                 value = variable_of(cell).value if is_computed else read(cell)
+                if variable_of(cell) in self._in_own_terms:
+                    value = variable_of(cell)._form.presented(access.read(cell))
                 if value.is_deleted():
                     raise CheckpointError(
                         f"Cannot save '{path}': its array was donated or deleted. Assign it first."
@@ -100,7 +107,7 @@ class Snapshot:
                 aliases=tuple(cell.path_below(other) for other in others),
                 key_shape=self.arrays[path].shape[aval.ndim :],
                 is_raw=self._is_raw and is_computed_from(cell),
-                meaning=meaning_of(cell),
+                meaning=meaning_of(cell, is_raw=variable not in self._in_own_terms),
             )
         return entries
 

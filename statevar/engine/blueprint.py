@@ -242,7 +242,7 @@ class Planner:
             return self._step(weakref.ref(obj))
         if isinstance(obj, VariableStack):
             if obj._has_own_keys:
-                return (yield from self._call(VariableStack, tuple(obj.items())))
+                return (yield from self._call(_stack_by_key, tuple(obj.items()), obj._keys_in_own_terms))
             return (yield from self._call(_stack_by_id, tuple(obj.values())))
         if is_stateful(obj) or type(obj) in (list, dict):
             return (yield from self._mutable(obj))
@@ -379,6 +379,12 @@ class Planner:
         if is_instance and self._refers_inside(attributes(obj).values()):
             return (yield from self._mutable(obj))
         return self._step(lambda: obj)
+
+
+def _stack_by_key(members: Iterable[Any], keys_in_own_terms: frozenset[Any]) -> VariableStack:
+    stack = VariableStack(members)
+    stack._keys_in_own_terms = keys_in_own_terms
+    return stack
 
 
 def _stack_by_id(members: Iterable[Variable]) -> VariableStack:

@@ -18,12 +18,15 @@ from statevar.engine.capture import TraceFrame
 from statevar.errors import DTypeError, MismatchError, StateError
 from statevar.graph.dropped import warn_of_dropped_members
 from statevar.graph.filters import variables
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Target
 from statevar.state.arraylike import unwrap
+from statevar.state.constraints import Bijector, inverse
 from statevar.state.containers import VarDict, VarList
 from statevar.state.forms import PLAIN, Form, is_inexact
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
+from statevar.state.terms import Marked, unmarked
 from statevar.state.variable import TrainVar, Variable, is_frozen
 from statevar.state.view import RawView, VariableView
 
@@ -40,6 +43,8 @@ def gradient_structure(tree: PyTree, *, with_frozen: bool = False) -> PyTree:
     """
 
     def opened(leaf: object) -> PyTree:
+        if isinstance(leaf, Marked):
+            return gradient_structure(leaf.target, with_frozen=with_frozen)
         if isinstance(leaf, Module):
             found = variables(leaf, TrainVar).items()
             return {path: v for path, v in found if with_frozen or not is_frozen(v)}
@@ -49,7 +54,11 @@ def gradient_structure(tree: PyTree, *, with_frozen: bool = False) -> PyTree:
             return dict(leaf.items())
         return list(leaf) if isinstance(leaf, VarList) else leaf
 
-    return trees.map_leaves(opened, tree, lambda x: is_stateful(x) or isinstance(x, VariableStack))
+    return trees.map_leaves(opened, tree, _is_target)
+
+
+def _is_target(node: object) -> bool:
+    return is_stateful(node) or isinstance(node, VariableStack | Marked)
 
 
 def differentiated_leaves(tree: PyTree) -> list[Any]:
@@ -169,6 +178,9 @@ class Selection:
         #: The place of each among the primals. A variable that occurs twice has one place.
         self._cells: dict[Cell, int] = {}
         self._views: dict[int, tuple[VariableView, int]] = {}
+        self._in_own_terms = in_own_terms(tree, trees.leaves(self._structure, is_variable))
+        #: For the cells whose primal is the value, and not the raw one, their transforms.
+        self._transforms: dict[Cell, Bijector] = {}
         entries = trees.map_leaves(self._add, self._structure, is_variable)
         self.structured = functools.partial(_built, entries)
         latest_selection.oldest = min((cell.born for cell in self._cells), default=-1)
@@ -184,7 +196,13 @@ class Selection:
         chosen = differentiated_cells(leaf)
         for cell in chosen:
             if cell not in self._cells:
-                self._cells[cell] = self._new_place(access.read(cell))
+                primal = access.read(cell)
+                if leaf in self._in_own_terms:
+                    primal, self._transforms[cell] = (
+                        leaf._form.presented(primal),
+                        leaf._form.transform,
+                    )
+                self._cells[cell] = self._new_place(primal)
         fixed = [access.read(cell) for cell in leaf._cells if cell not in chosen]
         places = [self._cells.get(cell) for cell in leaf._cells]
         return _Entry(places, leaf._form.unconstrained, fixed)
@@ -207,19 +225,24 @@ class Selection:
     def install(self, frame: TraceFrame, tracers: Sequence[jax.Array]) -> tuple[PyTree, PyTree]:
         """Put the tracers into the variables. Gives `tree` with the others in it, and `fixed`."""
         values = {cell: tracers[place] for cell, place in self._cells.items()}
+        presented = {cell: values.pop(cell) for cell in self._transforms}
         for view, place in self._views.values():
             cell = view._differentiated_cell()
             origin = values[cell] if cell in values else access.read(cell)
             values[cell] = origin + view._spread(tracers[place])
         for cell, value in values.items():
             frame.substitute(cell, value)
+        # These come last, since a transform may have variables of its own among the others.
+        for cell, value in presented.items():
+            frame.substitute(cell, inverse(self._transforms[cell], value))
 
+        tree = _without_marks(self._tree)
         taken = {*self._cells.values(), *(place for _, place in self._views.values())}
         if len(taken) == len(tracers):
-            return self._tree, self._fixed
+            return tree, self._fixed
         arrays = (tracer for place, tracer in enumerate(tracers) if place not in taken)
         tree = trees.map_leaves(
-            lambda leaf: leaf if is_stateful(leaf) else next(arrays), self._tree, is_stateful
+            lambda leaf: leaf if is_stateful(leaf) else next(arrays), tree, is_stateful
         )
         return tree, self._fixed
 
@@ -239,6 +262,11 @@ class Selection:
                     f"{subject} has two different entries for {leaf._subject}. Give one."
                 )
         return [unwrap(found[place]) for place in range(len(self.primals))]
+
+
+def _without_marks(tree: PyTree) -> PyTree:
+    """A function that is differentiated at `sv.constrained(model)` is given the model."""
+    return trees.map_leaves(unmarked, tree, _is_target, keep_unchanged=True)
 
 
 def _built(entries: PyTree, results: Sequence[object]) -> PyTree:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from statevar._util.user_code import warn
 from statevar.graph.paths import Graph, Target
 from statevar.state.stack import VariableStack
+from statevar.state.terms import Marked
 from statevar.state.walk import is_container, walk
 
 
@@ -20,7 +21,7 @@ class Dropped(NamedTuple):
 def dropped_members(target: Target) -> Iterator[Dropped]:
     """Of each stack in `target`. To train or save one of these does nothing for the model."""
     graphs: dict[int, Graph] = {}
-    for stack, _, _ in walk(target, is_container, kinds=(list, tuple, dict)):
+    for stack, _, _ in walk(target, is_container, kinds=(list, tuple, dict, Marked)):
         if not isinstance(stack, VariableStack):
             continue
         for key, variable in stack.items():

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from statevar._util.user_code import warn
 from statevar.graph import flax_filters
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Graph, Target
 from statevar.state.module import Module
 from statevar.state.stack import FoundIn, VariableStack
@@ -62,6 +63,8 @@ def variables(target: Target, *filters: Filter) -> VariableStack:
     graph = Graph(target)
     stack = VariableStack(select(graph, filters))
     stack._closed_to_others = True
+    if marked := in_own_terms(target, stack.values()):
+        stack._keys_in_own_terms = frozenset(path for path, v in stack.items() if v in marked)
     for path, variable in stack.items():
         if (outermost := graph.outermost_module(variable)) is not None:
             prefix, module = outermost

@@ -19,6 +19,7 @@ from statevar.graph.hidden import warn_if_it_hides_state, warn_of_state_on_class
 from statevar.state.assignment import warn_if_items_were_replaced
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
+from statevar.state.terms import unmarked
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
 from statevar.state.walk import NODES, contents
@@ -65,7 +66,7 @@ def children(node: Target, opaque: list[object] | None = None) -> dict[str, Targ
     for key, child in items:
         if isinstance(child, NODES):
             keys.append(key)
-            kept.append(child)
+            kept.append(unmarked(child))
         elif opaque is not None and type(child) not in _DATA:
             opaque.append(child)
     if not kept:  # as for most variables, which are most of a model
@@ -124,7 +125,7 @@ class Graph:
                 f"{type(target).__name__}. Derive your class from sv.Module, wrap a Flax model "
                 "with sv.from_nnx or sv.from_linen, or pass the variables."
             )
-        self._target: Target = target
+        target = self._target = unmarked(target)
         #: By the id of each object: its children, and the length of its shortest path.
         self._edges: dict[int, dict[str, Target]] = {}
         self._depths: dict[int, int] = {}

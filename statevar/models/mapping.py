@@ -13,12 +13,14 @@ from statevar._util.trees import PyTree, is_stateful
 from statevar.errors import MismatchError, StateError
 from statevar.graph.callables import Function
 from statevar.graph.filters import Filter, select
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Graph, Target
 from statevar.models.copies import NewValue, copy_with
 from statevar.state.arraylike import unwrap
 from statevar.state.constraints import unconstrained
 from statevar.state.forms import is_inexact
 from statevar.state.stored import is_abstract
+from statevar.state.terms import has_transform
 from statevar.state.variable import Variable
 from statevar.transforms.wrapper import api_boundary, require_callable
 
@@ -47,9 +49,9 @@ def map_values(fn: Function, target: T, *others: Target, only: Filter | None = N
     """
     require_callable(fn, "map_values")
     graph, other_graphs = Graph(target), [Graph(_as_target(other)) for other in others]
-    new = {}
+    own, new = in_own_terms(target, graph.variables.values()), {}
     for path, variable in select(graph, [] if only is None else [only]).items():
-        sources = [variable, *(_counterpart(other, graph, variable) for other in other_graphs)]
+        sources = [variable, *(_counterpart(other, graph, variable, own) for other in other_graphs)]
         try:
             new[id(variable)] = _mapped(fn, sources)
         except Exception as error:
@@ -58,12 +60,14 @@ def map_values(fn: Function, target: T, *others: Target, only: Filter | None = N
     return copy_with(target, graph, new)
 
 
-def _counterpart(other: Graph, graph: Graph, variable: Variable) -> Variable:
+def _counterpart(other: Graph, graph: Graph, variable: Variable, own: set[Variable]) -> Variable:
+    is_raw = has_transform(variable) and variable not in own
     for path in graph.paths_of(variable):
-        if isinstance(found := other.find(path), _Given) and variable._form.transform is not None:
+        if isinstance(found := other.find(path), _Given) and is_raw:
             raise StateError(
                 f"The array for {path!r} would be a raw one, but fn gets constrained values. Give "
-                "a target in place of the dict, or change .raw inside sv.temporarily."
+                "a target in place of the dict. If the dict is in the model's own terms, give "
+                "sv.constrained(target) as the target."
             )
         if found is not None:
             return found

@@ -13,10 +13,12 @@ from statevar.cells.cell import Binding, Cell, buffer_lock
 from statevar.cells.frames import Frame, current_frame, current_trace, resolve
 from statevar.cells.plain_jax import IfCached
 from statevar.errors import MismatchError, StateError
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Graph, Target
 from statevar.models.selecting import refuse_views
 from statevar.state.arraylike import unwrap
-from statevar.state.stored import as_stored, cells_of, stored_form, write_stored
+from statevar.state.stored import cells_of, stored_form, write_in_terms
+from statevar.state.terms import has_transform, unmarked, warn_if_made_by_hand
 from statevar.state.variable import Variable
 from statevar.state.view import root_of
 from statevar.state.walk import is_container, walk
@@ -30,7 +32,8 @@ def temporarily(target: Target, values: Any = None) -> Iterator[None]:
         target: A variable, a module or a container of them.
         values: What they hold at the start of the block: another target with the same paths, or a
             dict by path, as `dict_data()` gives. A dict may leave some out. For a single
-            variable, its value.
+            variable, its value. By path, a constrained variable takes its raw value, unless the
+            target is `sv.constrained`.
 
     Examples:
         >>> w, calls = sv.TrainVar(1.0), sv.Variable(0.0)
@@ -42,13 +45,13 @@ def temporarily(target: Target, values: Any = None) -> Iterator[None]:
     refuse_views(target, "temporarily")
     graph = Graph(target)
     members = list(graph.variables.values())
-    given = {} if values is None else _by_variable(graph, target, values)
-    new = {variable: as_stored(variable, value) for variable, value in given.items()}
+    own = in_own_terms(target, members)
+    given = {} if values is None else _by_variable(graph, unmarked(target), values, own)
     is_eager = current_frame() is None and current_trace() is _jax.EAGER
     # Outside transforms the variables really change, so that steps keep their warm path and other
     # threads see the values. Inside, a frame also lets each lane of a `vmap` have its own.
-    with _restoring(cells_of(members)) if is_eager else _TemporaryFrame(members, new):
-        write_stored(new, new.values())
+    with _restoring(cells_of(members)) if is_eager else _TemporaryFrame(members, given):
+        write_in_terms(given, own)
         yield
 
 
@@ -82,12 +85,14 @@ class _TemporaryFrame(Frame):
         return super().bind(cell, writing)
 
 
-def _by_variable(graph: Graph, target: Target, values: Any) -> dict[Variable, Any]:
+def _by_variable(
+    graph: Graph, target: Target, values: Any, own: set[Variable]
+) -> dict[Variable, Any]:
     """`values` may have more paths than the target, or as a dict fewer, but not both."""
     is_dict = isinstance(values, Mapping)
     if isinstance(target, Variable) and not (is_dict and values.keys() == graph.variables.keys()):
         origin = root_of(target)
-        is_constrained = origin is target and target._form.transform is not None
+        is_constrained = origin is target and has_transform(target) and target not in own
         return {origin: stored_form(target, unwrap(values)) if is_constrained else values}
     found: dict[Variable, Any] = {}
     if _is_nested_target(values):
@@ -102,7 +107,9 @@ def _by_variable(graph: Graph, target: Target, values: Any) -> dict[Variable, An
         found = {v: x for path, x in by_path.items() if (v := graph.find(path)) is not None}
         unknown = [path for path in by_path if graph.find(path) is None]
         may_lack = not unknown
-        _refuse_unclear_numbers(found)
+        raw = {variable: value for variable, value in found.items() if variable not in own}
+        _refuse_unclear_numbers(raw)
+        warn_if_made_by_hand(raw, by_path.keys())
     else:
         raise TypeError(
             f"values must be a dict by path or another target, but got {type(values).__name__}."
@@ -130,5 +137,6 @@ def _refuse_unclear_numbers(values: dict[Variable, Any]) -> None:
         if variable._form.transform is not None and type(value) in (int, float):
             raise StateError(
                 f"By path, {variable._subject} is given its raw value, which {value} may not be "
-                "meant as. Assign its .value inside the block, or give an array for the raw value."
+                "meant as. To give its .value, use sv.constrained(target) as the target. For the "
+                "raw value, give an array, as dict_data() does."
             )

@@ -12,6 +12,8 @@ from statevar import _jax
 from statevar._util.attributes import attributes
 from statevar._util.user_code import warn
 from statevar.cells import access
+from statevar.cells.cell import Cell
+from statevar.cells.convert import checked
 from statevar.engine.selection import (
     differentiated_cells,
     differentiated_leaves,
@@ -25,8 +27,8 @@ from statevar.optim.state import (
     Params,
 )
 from statevar.state.arraylike import unwrap
-from statevar.state.forms import is_inexact
-from statevar.state.stored import cells_by_path
+from statevar.state.forms import PLAIN, is_inexact
+from statevar.state.stored import cells_by_path, variable_of
 from statevar.state.variable import TrainVar
 from statevar.state.view import VariableView
 
@@ -55,6 +57,19 @@ def differentiated_arrays(params: Params) -> Arrays:
     """The stored arrays, and of a structured value only the inexact ones."""
     chosen = {cell for param in params.values() for cell in differentiated_cells(param)}
     return {path: cell for path, cell in cells_by_path(params).items() if cell in chosen}
+
+
+def raw_gradient(given: Any, cell: Cell, path: str, is_in_own_terms: bool) -> jax.Array:
+    """The gradient of what is stored, perhaps with a leading axis for examples."""
+    form = variable_of(cell)._form if is_in_own_terms else PLAIN
+    grad, aval = jnp.asarray(unwrap(given)), access.type_of(cell)
+    shape = form.presented_type(aval).shape
+    examples = grad.shape[:1] if grad.shape[1:] == shape else ()
+    grad = checked(grad, examples + shape, grad.dtype, None, f"the gradient of {path!r}")
+    if not is_in_own_terms:
+        return grad
+    value, pull_back = jax.vjp(form.presented, access.read(cell))
+    return (jax.vmap(pull_back) if examples else pull_back)(grad.astype(value.dtype))[0]
 
 
 def with_zeros(grads: dict[str, jax.Array], params: Arrays) -> dict[str, jax.Array]:

@@ -17,7 +17,6 @@ from statevar._util.trees import PyTree
 from statevar._util.user_code import warn
 from statevar.cells import access
 from statevar.cells.cell import Cell
-from statevar.cells.convert import checked
 from statevar.cells.frames import Frame, current_frame
 from statevar.engine.capture import commit, read_all
 from statevar.engine.isolation import IsolatingFrame
@@ -31,6 +30,7 @@ from statevar.errors import MismatchError, ShapeError, StateError
 from statevar.graph.callables import Function, parameter_names
 from statevar.graph.dropped import dropped_members
 from statevar.graph.filters import variables
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Target
 from statevar.optim.arrays import (
     after_backward_pass,
@@ -38,6 +38,7 @@ from statevar.optim.arrays import (
     differentiated_arrays,
     find_params,
     optax_arrays,
+    raw_gradient,
     taken_by,
     values_of,
     with_zeros,
@@ -63,7 +64,8 @@ from statevar.optim.state import (
 from statevar.state.arraylike import unwrap
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
-from statevar.state.stored import is_empty
+from statevar.state.stored import is_empty, variable_of
+from statevar.state.terms import note_raw_mapping, unmarked
 from statevar.state.variable import TrainVar, Variable, is_frozen
 from statevar.transforms.autodiff import value_and_grad
 from statevar.transforms.placement import is_split_alike, memory_of
@@ -244,6 +246,8 @@ class Optimizer(Module):
     @property
     def optax_state(self) -> PyTree:
         """The state as Optax's own tree of arrays. Assigning such a tree stores it."""
+        params = dict(self._params)
+        note_raw_mapping(params.values(), params)  # an average of the weights may be in there
         return self._tree.unflatten([slot.value for slot in self._slots()])
 
     @optax_state.setter
@@ -319,7 +323,7 @@ class Optimizer(Module):
     def _gradients_by_path(self, grads: PyTree, params: Params) -> dict[str, jax.Array]:
         """Those of the arrays that are trained now. Any others may be given or left out."""
         structure = gradient_structure(self.target, with_frozen=True)
-        if isinstance(self.target, VariableStack) and isinstance(grads, dict):
+        if isinstance(unmarked(self.target), VariableStack) and isinstance(grads, dict):
             needed = [key for key, variable in structure.items() if not is_frozen(variable)]
             if all(key in grads for key in needed):  # the rest are for another optimizer
                 grads = {key: grads[key] for key in needed}
@@ -327,14 +331,12 @@ class Optimizer(Module):
         for variable, grad in paired_leaves(structure, grads, "grads", may_lack=is_frozen):
             if isinstance(variable, TrainVar) and not is_frozen(variable):
                 given |= arrays_by_cell(variable, grad, "grads")
-        by_path = {}
-        for path, cell in differentiated_arrays(params).items():
-            if cell in given:
-                grad, shape = jnp.asarray(unwrap(given[cell])), access.type_of(cell).shape
-                examples = grad.shape[:1] if grad.shape[1:] == shape else ()
-                subject = f"the gradient of {path!r}"
-                by_path[path] = checked(grad, examples + shape, grad.dtype, None, subject)
-        return by_path
+        own = in_own_terms(self.target, params.values())
+        return {
+            path: raw_gradient(given[cell], cell, path, variable_of(cell) in own)
+            for path, cell in differentiated_arrays(params).items()
+            if cell in given
+        }
 
     def _transformation(self) -> optax.GradientTransformation:
         """Made anew at each use, so that a changed setting takes effect."""

@@ -9,6 +9,7 @@ from statevar._util.quantities import unit_name
 from statevar.cells import access
 from statevar.engine.selection import differentiated_cells
 from statevar.state.constraints import transform_name
+from statevar.state.prior_checks import is_prior_function
 from statevar.state.variable import TrainVar, Variable, is_frozen
 
 
@@ -42,4 +43,6 @@ def traits(variable: Variable) -> list[str]:
         found.append(transform_name(form.transform))
     if hasattr(variable.prior, "log_prob"):
         found.append(f"prior {type(variable.prior).__name__}")
+    elif is_prior_function(variable.prior):
+        found.append("prior from a function")
     return found

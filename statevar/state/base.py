@@ -124,12 +124,18 @@ class VariableBase(ArrayLike, HasWatchState):
         value = unwrap(value)
         with at_once_if_known(value):
             arrays = form.leaves(value, self._subject)
-            for i, cell in enumerate(cells):
-                aval = access.type_of(cell)
-                if form.constrains(aval):
-                    array = checked(arrays[i], None, aval.dtype, None, cell)
-                    arrays[i] = unconstrained(form.transform, array, cell)
+        if form.transform is not None:
+            arrays = list(map(self._raw_for, cells, arrays))
         access.write_all(cells, arrays)
+
+    def _raw_for(self, cell: Cell, array: Any) -> Any:
+        """What one of the variable's cells stores for an array of its value."""
+        aval = access.type_of(cell)
+        if not self._form.constrains(aval):
+            return array
+        with at_once_if_known(array):
+            array = checked(array, None, aval.dtype, None, cell)
+            return unconstrained(self._form.transform, array, cell)
 
     def _read_stored(self) -> PyTree:
         """The arrays in their structure, with no transform applied."""

@@ -35,6 +35,11 @@ class Bounds:
         bounds = ", ".join(f"{name}={bound}" for name, bound in self._numbers().items())
         return f"{type(self).__name__}({bounds})"
 
+    @property
+    def _limits(self) -> tuple[Any, ...]:
+        """The lower bound and the upper one, which may be infinite."""
+        return (*vars(self).values(), math.inf)[:2]
+
     def _numbers(self) -> dict[str, object]:
         return {name: np.asarray(bound).tolist() for name, bound in vars(self).items()}
 
@@ -98,7 +103,7 @@ class interval(Bounds):
     def forward(self, raw: jax.Array) -> jax.Array:
         """The value for a raw one."""
         low, high = np.asarray(self.low, raw.dtype), np.asarray(self.high, raw.dtype)
-        return _inside(low + (high - low) * jax.nn.sigmoid(raw), low, high)
+        return _inside(low + (high - low) * _sigmoid(raw), low, high)
 
     def inverse(self, value: jax.Array) -> jax.Array:
         """The raw value for a value."""
@@ -109,6 +114,15 @@ class interval(Bounds):
         """The logarithm of the slope of `forward`."""
         log_width = np.asarray(np.log(self.high - self.low), raw.dtype)
         return log_width + jax.nn.log_sigmoid(raw) + jax.nn.log_sigmoid(-raw)
+
+
+@jax.custom_jvp
+def _sigmoid(x: jax.Array) -> jax.Array:
+    """JAX's own takes its slope as `s * (1 - s)`, which has no digits left when `s` is near 1."""
+    return jax.nn.sigmoid(x)
+
+
+_sigmoid.defjvps(lambda tangent, result, x: tangent * result * _sigmoid(-x))
 
 
 def _bound(given: Any) -> Any:

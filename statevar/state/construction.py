@@ -137,11 +137,3 @@ def completed_names(
             "Give a name or None for each; only the batch axis may be left out."
         )
     return given
-
-
-def check_prior(prior: object, subject: object) -> None:
-    if isinstance(prior, type) or not hasattr(prior, "log_prob"):
-        raise TypeError(
-            f"The prior of {subject} must be an object with a method log_prob, such as a "
-            f"distribution of NumPyro or Distrax, but got {prior!r:.60}."
-        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Self, SupportsIndex
 
 import jax
@@ -275,23 +275,28 @@ def _register_list(cls: Any) -> None:
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
-def register_dict(cls: Any) -> None:
+def register_dict(cls: Any, kept: Sequence[str] = ()) -> None:
     """Make a dict class a pytree that keeps the order and the types of its keys.
 
     Its leaves are in the order of a plain dict's, so that they pair up with those of its gradient.
+    `kept` names attributes that it keeps too.
     """
 
-    def unflatten(typed_keys: tuple[tuple[type, Any], ...], children: Iterable[Any]) -> Any:
+    def unflatten(static: tuple[Any, Any], children: Iterable[Any]) -> Any:
+        typed_keys, settings = static
         container, keys = blank_container(cls), [key for _, key in typed_keys]
         dict.update(container, dict.fromkeys(keys))
         dict.update(container, zip(_in_leaf_order(keys), children, strict=True))
+        for name, value in zip(kept, settings, strict=True):
+            setattr(container, name, value)
         return container
 
     def flatten(container: Any) -> tuple[list[Any], Any]:
         children = [
             (jax.tree_util.DictKey(key), container[key]) for key in _in_leaf_order(container)
         ]
-        return children, tuple((type(key), key) for key in container)  # 1 == True, as keys too
+        typed_keys = tuple((type(key), key) for key in container)  # 1 == True, as keys too
+        return children, (typed_keys, tuple(getattr(container, name) for name in kept))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 

@@ -17,7 +17,13 @@ from statevar.cells.frames import Frame, current_frame, current_trace, open_fram
 from statevar.cells.plain_jax import IfCached, OpenToJax
 from statevar.errors import MismatchError, StateError
 from statevar.state.containers import register_dict
-from statevar.state.stored import as_stored, cells_of, write_stored
+from statevar.state.stored import cells_of, write_in_terms
+from statevar.state.terms import (
+    has_transform,
+    note_raw_arrays,
+    note_raw_mapping,
+    warn_if_made_by_hand,
+)
 from statevar.state.variable import Variable
 from statevar.state.view import root_of
 
@@ -55,6 +61,8 @@ class VariableStack(dict[Any, Variable]):
     _open_to_jax: OpenToJax
     #: These show when a member has dropped out of its model.
     _sources: dict[Cell, FoundIn]
+    #: The constrained members that give and take their value, since `sv.constrained` marked them.
+    _keys_in_own_terms: frozenset[Any] = frozenset()
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Self:
         stack = super().__new__(cls)
@@ -89,6 +97,8 @@ class VariableStack(dict[Any, Variable]):
             )
         for key, variable in given.items():
             self[key] = variable
+        if args and isinstance(args[0], VariableStack):
+            self._keys_in_own_terms |= args[0]._keys_in_own_terms
 
     def setdefault(self, key: Any, default: Any = None) -> Variable:
         if key not in self:
@@ -148,13 +158,21 @@ class VariableStack(dict[Any, Variable]):
 
     def assign(self, data: Mapping[Any, Any] | Iterable[Any], check: bool = True) -> None:
         """Assign every member or none, from a dict with the same keys or a sequence in order."""
-        values = list(map(as_stored, self.values(), ordered_values(self, data)))
-        subjects = [_Member(key, variable) for key, variable in self.items()]
-        write_stored(self.values(), values, check=check, subjects=subjects)
+        given = dict(zip(self.values(), ordered_values(self, data), strict=True))
+        own = {self[key] for key in self._keys_in_own_terms if key in self}
+        raw = {variable: value for variable, value in given.items() if variable not in own}
+        warn_if_made_by_hand(raw, data.keys() if isinstance(data, Mapping) else None)
+        subjects = {variable: _Member(key, variable) for key, variable in self.items()}
+        write_in_terms(given, own, check=check, subjects=subjects)
 
     def dict_data(self) -> dict[Any, jax.Array]:
-        """The members' values by key."""
-        return {key: variable._read_stored() for key, variable in self.items()}
+        """The members' values by key. They are raw, unless the target was `sv.constrained`."""
+        own = self._keys_in_own_terms
+        data = {key: v._read_value() if key in own else v._read_stored() for key, v in self.items()}
+        raw = [key for key, variable in self.items() if has_transform(variable) and key not in own]
+        note_raw_mapping([self[key] for key in raw], data)
+        note_raw_arrays(jax.tree.leaves([data[key] for key in raw]))
+        return data
 
     def list_data(self) -> list[jax.Array]:
         """The members' values in order."""
@@ -174,6 +192,7 @@ class VariableStack(dict[Any, Variable]):
         subset = VariableStack({key: v for key, v in list(self.items()) if cond(v)})
         subset._closed_to_others = self._has_own_keys
         subset._sources = dict(self._sources)
+        subset._keys_in_own_terms = self._keys_in_own_terms.intersection(subset)
         cells = subset._cells()
         subset._recorded = {cell: self._recorded[cell] for cell in cells if cell in self._recorded}
         return subset
@@ -237,13 +256,14 @@ class VariableStack(dict[Any, Variable]):
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy's members are new objects, so keys that were ids must be made again.
         keys = list(self) if self._has_own_keys else None
-        return reduction("stack", type(self), keys, list(self.values()))
+        state = {"_keys_in_own_terms": self._keys_in_own_terms} if self._keys_in_own_terms else None
+        return *reduction("stack", type(self), keys, list(self.values())), state
 
     def __copy__(self) -> VariableStack:
         return self.copy()
 
 
-register_dict(VariableStack)
+register_dict(VariableStack, kept=["_keys_in_own_terms"])
 
 
 def make_stack(cls: type[VariableStack], keys: Any, members: list[Variable]) -> VariableStack:

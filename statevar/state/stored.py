@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -40,10 +41,11 @@ def variable_of(cell: Cell) -> Variable:
     return variable
 
 
-def meaning_of(cell: Cell) -> str:
+def meaning_of(cell: Cell, *, is_raw: bool = True) -> str:
     """The array's unit, its transform and the like. It is empty for a plain variable."""
     variable = variable_of(cell)
-    return variable._form.meaning(variable._cells.index(cell), access.type_of(cell))
+    form = variable._form if is_raw else variable._form.unconstrained
+    return form.meaning(variable._cells.index(cell), access.type_of(cell))
 
 
 def write_stored(
@@ -62,6 +64,24 @@ def write_stored(
         arrays += variable._form.leaves(value, subject)
         names += [cell if cell.label else subject for cell in variable._cells]
     access.write_all(cells_of(variables), arrays, check=check, subjects=names)
+
+
+def write_in_terms(
+    given: Mapping[Variable, Any],
+    in_own_terms: Collection[Variable],
+    *,
+    check: bool = True,
+    subjects: Mapping[Variable, object] | None = None,
+) -> None:
+    """Assign all or none: the `.value` of those that are `in_own_terms`, and what others store."""
+    raw = {v: as_stored(v, value) for v, value in given.items() if v not in in_own_terms}
+    names = None if subjects is None else [subjects[variable] for variable in raw]
+    with contextlib.nullcontext() if len(raw) == len(given) else access.all_or_nothing():
+        write_stored(raw, raw.values(), check=check, subjects=names)
+        # These come last, since a transform may have variables of its own among the others.
+        for variable, value in given.items():
+            if variable not in raw:
+                variable._write_value(value)
 
 
 def as_stored(member: Variable, value: Any) -> Any:

@@ -25,7 +25,6 @@ from statevar.state.arraylike import unwrap
 from statevar.state.base import VariableBase
 from statevar.state.constraints import check_transform
 from statevar.state.construction import (
-    check_prior,
     constructing_frame,
     first_arrays,
     is_class_body,
@@ -35,6 +34,7 @@ from statevar.state.construction import (
 )
 from statevar.state.forms import Form
 from statevar.state.indexing import evaluated, place_in_dict, with_item, with_structured_item
+from statevar.state.prior_checks import check_prior, note_if_given_to_distribution
 from statevar.state.special_attributes import TrainableAttribute, TransformAttribute
 from statevar.state.variable_pickles import reduced
 from statevar.state.variable_repr import variable_repr
@@ -60,7 +60,8 @@ class Variable(VariableBase):
             None means yes, unless a stack is open now.
         transform: Keeps the value in a range: `positive`, `interval`, or a bijector of Distrax or
             NumPyro. What is stored, differentiated and saved is then the unconstrained `raw`.
-        prior: Anything with a method `log_prob`, for `log_prior`.
+        prior: Anything with a method `log_prob`, for `log_prior` and `sample_priors`. Or a function
+            of no arguments that makes one at each use, and so may read other variables.
 
     Examples:
         >>> total = sv.Variable((2,))
@@ -172,6 +173,7 @@ class Variable(VariableBase):
                 f"Cannot use {self._subject} as a bare array, which would drop its unit or "
                 "structure. Write its .value."
             )
+        note_if_given_to_distribution(self)
         return self.value
 
     @property
@@ -189,6 +191,7 @@ class Variable(VariableBase):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the value. Asking for it, or for the dtype, is no read."""
+        note_if_given_to_distribution(self)
         return self._type.shape
 
     @property

@@ -13,15 +13,16 @@ from statevar._util.attributes import attributes
 from statevar._util.trees import is_stateful
 from statevar.cells.watch_state import Watched
 from statevar.state.containers import VarDict, VarList
+from statevar.state.terms import Marked
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
 
 #: What a path can pass through.
-NODES = (Variable, Watched, list, tuple, dict)
+NODES = (Variable, Watched, list, tuple, dict, Marked)
 
 
 def is_container(value: object) -> bool:
-    return isinstance(value, list | tuple | dict)
+    return isinstance(value, list | tuple | dict | Marked)
 
 
 def contents(node: Any) -> Iterable[tuple[Any, Any]]:

@@ -26,8 +26,10 @@ from statevar.engine.selection import (
 )
 from statevar.errors import ShapeError, StateError
 from statevar.graph.callables import Function, function_name
+from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Target
 from statevar.state.arraylike import unwrap
+from statevar.state.terms import note_raw_mapping, warn_if_made_by_hand
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
 from statevar.transforms.wrapper import api_boundary, require_callable
@@ -62,21 +64,26 @@ def as_function(fn: Function, wrt: Target, *, flat: bool = False) -> tuple[OfPar
         if id(variable) in seen:
             raise StateError(f"wrt has {variable._subject} twice. Give each variable once.")
         seen.add(id(variable))
-    params = trees.map_leaves(_parameter, gradient_structure(wrt), is_variable)
+    structure, own = gradient_structure(wrt), in_own_terms(wrt, differentiated_leaves(wrt))
+    params = trees.map_leaves(lambda leaf: _parameter(leaf, leaf in own), structure, is_variable)
+    if isinstance(structure, dict):
+        note_raw_mapping([v for v in differentiated_leaves(wrt) if v not in own], structure)
     if not flat:
         return OfParameters(fn, wrt, None), params
     vector, unravel = ravel_pytree(params)
     return OfParameters(fn, wrt, _Unflattening(unravel, vector.shape, vector.dtype)), vector
 
 
-def _parameter(variable: Variable) -> PyTree:
+def _parameter(variable: Variable, is_in_own_terms: bool) -> PyTree:
     """The integer arrays of a structured value are no parameters, and have None in their place."""
     if isinstance(variable, VariableView):
         variable._differentiated_cell()  # refuses those that `grad` does
         return variable.value
     chosen = differentiated_cells(variable)
-    arrays = [access.read(cell) if cell in chosen else None for cell in variable._cells]
-    return variable._form.stored(arrays)
+    form = variable._form if is_in_own_terms else variable._form.unconstrained
+    return form.stored(
+        [form.presented(access.read(cell)) if cell in chosen else None for cell in variable._cells]
+    )
 
 
 class _Unflattening:
@@ -111,28 +118,33 @@ class OfParameters:
         given = [cell for variable in whole for cell in differentiated_cells(variable)]
         frame = IsolatingFrame(given, if_cached=IfCached.BAKE_IN, open_to_jax=self._open_to_jax)
         with frame:
-            _assign(pairs)
+            self._assign(pairs, params)
             return values_of_outer(self._fn(*args, **kwargs), frame.opened)
 
     @api_boundary
     def assign(self, params: PyTree) -> None:
         """Store parameters in their variables, all of them or none."""
         with access.all_or_nothing():
-            _assign(self._paired(params))
+            self._assign(self._paired(params), params)
 
     def _paired(self, params: PyTree) -> list[tuple[Variable, Any]]:
         tree = params if self._unflatten is None else self._unflatten(params)
         return list(paired_leaves(gradient_structure(self._wrt), tree, "params"))
 
+    def _assign(self, pairs: list[tuple[Variable, Any]], params: PyTree) -> None:
+        own = in_own_terms(self._wrt, [variable for variable, _ in pairs])
+        if isinstance(params, dict):
+            warn_if_made_by_hand({v: value for v, value in pairs if v not in own}, None)
+        # A view assigns a part of what may be another parameter, and a transform may read one.
+        pairs = sorted(pairs, key=lambda pair: (pair[0] in own, isinstance(pair[0], VariableView)))
+        for variable, value in pairs:
+            if isinstance(variable, VariableView):
+                variable.value = value
+                continue
+            by_cell = arrays_by_cell(variable, value, "params")
+            if variable in own:
+                by_cell = {cell: variable._raw_for(cell, x) for cell, x in by_cell.items()}
+            access.write_all(by_cell, by_cell.values())
+
     def __repr__(self) -> str:
         return f"sv.as_function({self.__name__})"
-
-
-def _assign(pairs: list[tuple[Variable, Any]]) -> None:
-    # Views come last, since each assigns a part of what may be another parameter.
-    for variable, value in sorted(pairs, key=lambda pair: isinstance(pair[0], VariableView)):
-        if isinstance(variable, VariableView):
-            variable.value = value
-        else:
-            by_cell = arrays_by_cell(variable, value, "params")
-            access.write_all(by_cell, by_cell.values())

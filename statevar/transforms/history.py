@@ -1,42 +1,100 @@
-"""`record=` and `every=`: the values of variables after the steps of a loop."""
+"""`record=` and `every=`: the values of variables and functions after the steps of a loop."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from statevar import _jax
-from statevar._util.trees import PyTree, is_stateful
+from statevar._util.trees import PyTree, is_stateful, map_leaves
 from statevar.engine.capture import with_type_of
 from statevar.graph.callables import Function
-from statevar.graph.paths import Graph, Target
+from statevar.graph.paths import Graph, Target, natural_order
+from statevar.state.arraylike import values_in
 from statevar.state.variable import Variable
 from statevar.state.walk import is_container, walk
+from statevar.transforms.branches import cond
+from statevar.transforms.staging import eval_shape
 
 
-def recorded(target: Target, every: int) -> dict[str, Variable]:
-    """The variables and views to record, by path. A view does not bring its origin along."""
+class Record(NamedTuple):
+    """What to record, by path."""
+
+    variables: dict[str, Variable]
+    functions: dict[str, Function]
+
+
+def recorded(target: Target, every: int) -> Record:
+    """A view does not bring its origin along."""
     if isinstance(every, bool) or not hasattr(every, "__index__") or every < 1:
         raise ValueError(f"every must be an int from 1 up, but got {every!r}.")
     if target is None:
         if every != 1:
             raise ValueError("every applies to record=, which was not given.")
-        return {}
-    for item, _, _ in walk(target, is_container, kinds=(object,)):
-        if not is_stateful(item) and not is_container(item):
+        return Record({}, {})
+    functions, count = {}, 0
+    for visit in walk(target, is_container, kinds=(object,)):
+        item = visit.node
+        if is_stateful(item) or is_container(item):
+            continue
+        if not callable(item) or visit.parent is None or not isinstance(visit.parent.node, dict):
             raise TypeError(
-                f"record takes variables, views, modules and containers of them, but got "
-                f"{type(item).__name__}. Pass the variable itself, not its .value or a slice of "
-                "it. For a part of one, use sv.VariableView(variable, index)."
+                "record takes variables, views, modules and containers of them, or in a dict also "
+                f"functions of no arguments, but got {type(item).__name__}. Pass the variable "
+                "itself, not its .value. For anything that is computed from it, write as in "
+                "record={'mean': lambda: v.mean()}."
             )
-    return Graph(target, ends_at_views=True).variables
+        functions[".".join(map(str, visit.keys()))], count = item, count + 1
+    variables = Graph(_without_functions(target) if count else target, ends_at_views=True).variables
+    if len(variables | functions) < len(variables) + count:
+        raise ValueError(
+            f"Two things in record have one path, among {list(functions)}. Rename one."
+        )
+    return Record(variables, functions)
 
 
-def values_now(record: dict[str, Variable]) -> dict[str, PyTree]:
-    return {path: variable.value for path, variable in record.items()}
+def _without_functions(target: Target) -> Target:
+    """A search would take the variables that they close over for hidden ones."""
+    return map_leaves(lambda leaf: leaf if is_stateful(leaf) else None, target)
+
+
+class Recorder:
+    """Gives the row of the history after each step of one loop."""
+
+    def __init__(self, record: Record, every: int) -> None:
+        self._record, self._every = record, every
+        skips_functions = record.functions and every > 1
+        self._steps = Variable(jnp.int32(0), ready_to_trace=False) if skips_functions else None
+        #: How many arrays the latest row had.
+        self.width = 0
+
+    def row(self) -> dict[str, PyTree]:
+        row = {path: variable.value for path, variable in self._record.variables.items()}
+        if self._steps is None:
+            row |= self._results()
+        else:
+            self._steps.value += 1
+            types = eval_shape(self._results)
+            blank = functools.partial(map_leaves, lambda x: jnp.zeros(x.shape, x.dtype), types)
+            row |= cond(self._steps % self._every == 0, self._results, blank)
+        self.width = len(jax.tree.leaves(row))
+        return {path: row[path] for path in sorted(row, key=natural_order)}
+
+    def _results(self) -> dict[str, PyTree]:
+        results = {}
+        for name, function in self._record.functions.items():
+            try:
+                results[name] = map_leaves(jnp.asarray, values_in(function()))
+            except Exception as error:
+                error.add_note(
+                    f"In record[{name!r}], a function of no arguments that gives arrays."
+                )
+                raise
+        return results
 
 
 def thinned(

@@ -39,7 +39,7 @@ from statevar.graph.callables import Function, function_name
 from statevar.graph.paths import Target
 from statevar.state.arraylike import unwrap
 from statevar.state.variable import Variable
-from statevar.transforms.history import recorded, thinned, values_now
+from statevar.transforms.history import Record, Recorder, recorded, thinned
 from statevar.transforms.jit import compiled_by_function
 from statevar.transforms.progress import scan_with_bar
 from statevar.transforms.wrapper import api_boundary, require_callable
@@ -57,6 +57,8 @@ class _ScanOptions(NamedTuple):
     remat: bool = False
     progress_bar: bool = False
     every: int = 1
+    #: The names of the functions in `record`.
+    monitors: tuple[str, ...] = ()
 
 
 @overload
@@ -94,8 +96,10 @@ def scan(
         remat: Whether to recompute each step in the backward pass, to save memory.
         progress_bar: Whether to show a bar while the compiled loop runs.
         record: A target. The last result is then `{path: history}`: the values of its variables and
-            views after each step, in the order of the other results.
-        every: Record only after every so many steps. The others take no memory.
+            views after each step, in the order of the other results. A dict may also hold functions
+            of no arguments, for the history of what they return.
+        every: Record only after every so many steps. The others take no memory, and call no
+            function in `record`.
 
     Examples:
         >>> steps = sv.Variable(0.0)
@@ -107,7 +111,7 @@ def scan(
     """
     require_callable(f, "scan")
     options = _ScanOptions(_with_carry, length, reverse, unroll, remat, progress_bar, every)
-    carry, ys, history = _scan((f,), options, init, xs, recorded(record, every))
+    carry, ys, history = _recording_scan(f, options, init, xs, record)
     return (carry, ys) if record is None else (carry, ys, history)
 
 
@@ -141,7 +145,7 @@ def for_loop(
     """
     require_callable(f, "for_loop")
     options = _ScanOptions(_without_carry, length, reverse, unroll, remat, progress_bar, every)
-    _, ys, history = _scan((f,), options, None, xs, recorded(record, every))
+    _, ys, history = _recording_scan(f, options, None, xs, record)
     return ys if record is None else (ys, history)
 
 
@@ -161,6 +165,14 @@ def _with_counter(f: Function, carry: PyTree, _: None) -> tuple[PyTree, None]:
     return (i + 1, f(i, value)), None
 
 
+def _recording_scan(
+    f: Function, options: _ScanOptions, init: PyTree, xs: PyTree, record: Target
+) -> PyTree:
+    variables, functions = recorded(record, options.every)
+    options = options._replace(monitors=tuple(functions))
+    return _scan((f, *functions.values()), options, init, xs, variables)
+
+
 @compiled_by_function
 def _scan(
     functions: Sequence[Function],
@@ -169,13 +181,15 @@ def _scan(
     xs: PyTree,
     record: dict[str, Variable],
 ) -> PyTree:
-    (f,), inputs = functions, Split(xs, apart=True).check("loop input")
+    (f, *monitors), inputs = functions, Split(xs, apart=True).check("loop input")
+    by_name = dict(zip(options.monitors, monitors, strict=True))
+    recorder = Recorder(Record(record, by_name), options.every)
     stacks = splittable_variables([leaf for leaf in inputs.leaves if is_stateful(leaf)])
     with splitting({variable: checked_axes(variable, 0) for variable in stacks}) as cell_axes:
         sliced = list(cell_axes)
         length = _length(options.length, inputs, sliced)
         run = _scan_in_python if _jax.jit_is_disabled() and length != 0 else _staged_scan
-        return run(f, options, init, inputs, sliced, length, record)
+        return run(f, options, init, inputs, sliced, length, recorder)
 
 
 def _staged_scan(
@@ -185,7 +199,7 @@ def _staged_scan(
     inputs: Split,
     sliced: list[Cell],
     length: int,
-    record: dict[str, Variable],
+    recorder: Recorder,
 ) -> tuple[PyTree, PyTree, PyTree]:
     started = next_serial()
     has_steps = length != 0  # a symbol has no truth value
@@ -196,7 +210,7 @@ def _staged_scan(
         since = next_serial()
         x, copies = inputs.lend(arrays[count:])
         new, y = carry.step(arrays[:count], lambda old: options.call_body(f, old, x))
-        return new, _with_writes(values_of_outer(y, since), copies), values_now(record)
+        return new, _with_writes(values_of_outer(y, since), copies), recorder.row()
 
     step.__name__ = function_name(f)
     staged, outer = carry.stage(step, [_jax.row_aval(jax.typeof(x)) for x in inputs.arrays])
@@ -213,7 +227,7 @@ def _staged_scan(
     for recording in recordings:
         recording.stack_steps(started, options.reverse)
     # The arrays of the history are the last that a step gives.
-    end = len(staged.out_avals) - sum(len(variable._cells) for variable in record.values())
+    end = len(staged.out_avals) - recorder.width
     warn_of_unstacked_modules(outer, carried)
     values = read_all(staged.reads)
 
@@ -285,7 +299,7 @@ def _scan_in_python(
     inputs: Split,
     sliced: list[Cell],
     length: int,
-    record: dict[str, Variable],
+    recorder: Recorder,
 ) -> tuple[PyTree, PyTree, PyTree]:
     """Under `jax.disable_jit()` the body runs at each step, on concrete values."""
     outputs: list[Arrays] = [[]] * length
@@ -298,7 +312,7 @@ def _scan_in_python(
                     frame.bindings[cell] = Binding(stack[i], jax.typeof(stack[i]), layout)
                 x, copies = inputs.lend([jnp.asarray(array)[i] for array in inputs.arrays])
                 carry, y = options.call_body(f, carry, x)
-                y = _with_writes(values_of_outer(y, frame.opened), copies), values_now(record)
+                y = _with_writes(values_of_outer(y, frame.opened), copies), recorder.row()
                 outputs[i], blueprint, _outer = take_apart(y, frame.opened)
                 writes = frame.writes()
             for cell in stacks.keys() & writes.keys():

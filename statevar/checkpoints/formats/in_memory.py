@@ -26,10 +26,12 @@ class MappingSource(Source):
 
     def __init__(self, path: Any = "The mapping") -> None:
         super().__init__(path)
+        #: Each value as it came, by path.
+        self.given: dict[str, Any] = {}
         self._in_memory: dict[str, np.ndarray] = {}
 
     def add(self, path: str, value: Any, aliases: tuple[str, ...] = ()) -> None:
-        value = unwrap(value)
+        value = self.given[path] = unwrap(value)
         refuse_lost_meaning(value, f"'{path}'")
         has_keys = isinstance(value, jax.Array) and is_key(value.dtype)
         array = self._in_memory[path] = np.asarray(plain_numbers(value) if has_keys else value)
