@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -30,7 +29,6 @@ ELEMENTWISE = frozenset(
         *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "select_n"),
     }
 )
-_ARITHMETIC = (ELEMENTWISE - {"convert_element_type"}) | {"erf", "erfc", "exp2", "clamp"}
 
 
 def is_jaxpr(value: object) -> bool:
@@ -82,37 +80,6 @@ def bytes_computed(jaxpr: Jaxpr) -> int:
     """The size of the results of all equations together, as a rough measure of the work."""
     avals = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
     return sum(a.size * a.dtype.itemsize for a in avals if isinstance(a, jax.core.ShapedArray))
-
-
-def flops(equation: Equation) -> int:
-    """Multiplications and additions count one each, and so does a function of one element.
-
-    Moving and converting data count nothing. A loop of unknown length counts one pass.
-    """
-    name, params = equation.primitive.name, equation.params
-    inner = [sum(map(flops, body.eqns)) for body in bodies(equation)]
-    if inner and not name.startswith("scatter"):
-        return max(inner) if name == "cond" else sum(inner) * params.get("length", 1)
-    shapes = [shape_of(atom) for atom in equation.invars]
-    results = math.prod(shape_of(equation.outvars[0])) if equation.outvars else 0
-    if name == "dot_general":
-        (contracted, _), _ = params["dimension_numbers"]
-        return 2 * results * math.prod(shapes[0][axis] for axis in contracted)
-    if name == "conv_general_dilated":
-        features = shapes[1][params["dimension_numbers"].rhs_spec[0]]
-        per_result = math.prod(shapes[1]) // max(features, 1)
-        return 2 * results * per_result // math.prod(params["lhs_dilation"])
-    if name.startswith("reduce_window"):
-        return results * math.prod(params["window_dimensions"])
-    if name.startswith(("reduce_", "cum", "arg")):
-        return math.prod(shapes[0])
-    if name.startswith(("scatter-", "scatter_")):
-        return math.prod(shapes[-1])
-    if name == "cholesky":
-        return results * shapes[0][-1] // 3
-    if name == "triangular_solve":
-        return results * shapes[0][-1]
-    return results if name in _ARITHMETIC else 0
 
 
 def primitive_name(equation: Equation) -> str:
@@ -170,6 +137,37 @@ def inlined(jaxpr: Jaxpr, wanted: Callable[[Jaxpr], bool]) -> Jaxpr:
             equations.append(step.replace(invars=inputs, outvars=results))
         replaced.update(zip(equation.outvars, _renamed(body.outvars, names), strict=True))
     return with_results(jaxpr, equations, _renamed(jaxpr.outvars, replaced))
+
+
+def with_tracers_lifted(closed: Jaxpr) -> tuple[Jaxpr, list[object]]:
+    """`open_jaxpr` and its constants, among which are now the tracers that inner `jit`s held.
+
+    JAX leaves a tracer there if a derivative rule closes over it, and then cannot compile that.
+    """
+    jaxpr, count = open_jaxpr(closed), len(constants(closed))
+    inputs = {id(x): (x, var) for x, var in zip(constants(closed), jaxpr.invars, strict=False)}
+    equations, opened = [], []
+    for equation in jaxpr.eqns:
+        if _holds_tracers(equation):
+            body, held = with_tracers_lifted(equation.params["jaxpr"])
+            for value, var in zip(held, body.invars, strict=False):
+                inputs.setdefault(id(value), (value, Var(var.aval)))
+            operands = [*(inputs[id(value)][1] for value in held), *equation.invars]
+            equation = equation.replace(invars=operands, params=equation.params | {"jaxpr": body})
+            opened.append(body)
+        equations.append(equation)
+    invars = [*(var for _, var in inputs.values()), *jaxpr.invars[count:]]
+    jaxpr = Jaxpr([], invars, jaxpr.outvars, equations, jaxpr.effects, jaxpr.debug_info)
+    lifted = inlined(jaxpr, lambda body: any(body is other for other in opened))
+    return lifted, [value for value, _ in inputs.values()]
+
+
+def _holds_tracers(equation: Equation) -> bool:
+    if equation.primitive.name != "jit":
+        return False
+    body = equation.params["jaxpr"]
+    is_held = any(isinstance(value, jax.core.Tracer) for value in constants(body))
+    return is_held or any(map(_holds_tracers, body.eqns))
 
 
 def _renamed(atoms: Sequence[Atom], names: dict[Atom, Atom]) -> list[Any]:

@@ -8,8 +8,9 @@ import inspect
 import os
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.core
@@ -61,6 +62,21 @@ def traces_around_shard_maps() -> Iterator[Trace]:
 def may_be_cached(trace: Trace) -> bool:
     """Whether JAX may keep what a function closed over under `trace`, and use it again."""
     return trace is not EAGER and type(trace).__name__ not in _UNCACHED_TRACES
+
+
+def outermost_traced_function() -> weakref.ref[Any] | None:
+    """The function by which JAX's caches will know the trace under way, if it can be found."""
+    found: Any = None
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        is_tracing = frame.f_code.co_name.startswith("trace_to_jaxpr")
+        if is_tracing and frame.f_globals["__name__"].startswith("jax."):
+            found = frame.f_locals.get("fun")
+        frame = frame.f_back
+    try:
+        return weakref.ref(found.f if type(found).__name__ == "WrappedFun" else found)
+    except TypeError:
+        return None
 
 
 def is_staging(trace: Trace = None) -> bool:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import jax
+
 from statevar._util.trees import Stateful
 
 
@@ -27,3 +29,20 @@ def unit_name(value: object) -> str:
     """Empty if there is no unit, or one that means nothing."""
     unit = unit_of(value)
     return "" if unit is None or str(unit) in ("1", "dimensionless") else str(unit)
+
+
+def is_traced_quantity(value: object) -> bool:
+    """Whether it is a quantity that JAX can look into, as those of brainunit and unxt are."""
+    return jax.tree_util.is_tree_node(type(value)) and is_quantity(value)
+
+
+def magnitude(value: Any) -> Any:
+    """What a quantity holds. Anything else is returned as it is."""
+    if not is_traced_quantity(value):
+        return value
+    return jax.tree.leaves(value, lambda node: node is not value)[0]
+
+
+def one_in_unit_of(quantity: Any) -> Any:
+    """Arithmetic on this gives other units, the same way in every library."""
+    return jax.tree.map(lambda _: 1.0, quantity, is_leaf=lambda node: node is not quantity)

@@ -86,6 +86,8 @@ class Frame:
     runs_at_each_call = True
     #: Set if plain JAX may trace a model through this frame.
     open_to_jax: OpenToJax | None = None
+    #: For a derivative, what each `as_function` has read within it, by the function and the cell.
+    remembered: dict[tuple[object, Cell], Binding | None] | None = None
 
     def __init__(self) -> None:
         _jax.check_assumptions()
@@ -180,6 +182,10 @@ class RuleBarrier(Frame):
     The user's function runs in a frame of its own, whose parent is the frame around this one. A
     `custom_vjp`'s backward rule runs after that has closed, so it meets the barrier.
     """
+
+    def __init__(self, remembered: dict[tuple[object, Cell], Binding | None]) -> None:
+        super().__init__()
+        self.remembered = remembered
 
     def takes(self, cell: Cell) -> bool:
         return cell.born < self.opened
@@ -277,6 +283,14 @@ def peek(cell: Cell, frame: Frame | None) -> Binding:
     return cell
 
 
+_FOR_SOLVERS = (
+    "pass its .value as an argument. For a solver's adjoint, write f, params = "
+    "sv.as_function(model, model), give params as the solver's args, and call f(params, ...). If "
+    "that is what you did, add the variable to the parameters: sv.as_function(model, "
+    "sv.variables(model))."
+)
+
+
 def _out_of_reach(cell: Cell, writing: bool) -> Binding:
     """No chain of traces leads from here to the variable. A callback or a handler may read it."""
     if cell.home is None:
@@ -286,8 +300,9 @@ def _out_of_reach(cell: Cell, writing: bool) -> Binding:
         raise TraceError(
             f"Cannot use {cell}: it was made inside a trace that has finished, or that this "
             "code does not run under. Return it from the transformed function, or make it outside."
+            + (f" If it was in the arguments of JAX's code, {_FOR_SOLVERS}" * cell.state.is_rebuilt)
         )
-    fix = "Read its value first and pass that as an argument."
+    fix = f"Read it before, and {_FOR_SOLVERS}"
     if writing:
         fix = (
             "Assign it afterwards, from a result. To get a value out of a backward rule, give the "

@@ -15,7 +15,8 @@ may trace its function once, and bake what that read into a cache. Then it depen
 | in any other way                       | refused                                                |
 
 A module's attributes are plain Python, so reading them is never refused. If one changes after JAX
-has traced it, `as_function` empties JAX's caches, while `pure` and stacks only warn.
+has traced it, `as_function` empties JAX's caches, and any other way of reading it gives a warning
+if the traced function is still there to be called.
 """
 
 from __future__ import annotations
@@ -105,6 +106,16 @@ def bake_in_attribute(owner: HasWatchState, what: str, way_in: OpenToJax) -> Non
         owner._watch_state.baked_in[what] = weakref.ref(way_in)
 
 
+def note_traced_attribute(owner: HasWatchState, name: str) -> None:
+    """Plain JAX is tracing a function that reads the attribute, outside any staging of ours."""
+    state, function = owner._watch_state, _jax.outermost_traced_function()
+    if function is None or state.home is not None:
+        return
+    state.traced_by = state.traced_by or {}
+    known = state.traced_by.get(name, [])
+    state.traced_by[name] = [function, *(f for f in known if f() is not None and f is not function)]
+
+
 def before_new_value(cell: Any) -> None:
     """The cell is about to have another value."""
     if not cell.is_baked_in:
@@ -121,10 +132,17 @@ def after_new_attribute(owner: HasWatchState, what: str) -> None:
     """An attribute, or `MEMBERS`, has changed for good."""
     ref = owner._watch_state.baked_in.pop(what, None)
     way_in = None if ref is None else ref()
+    subject, traced_by = f"{type(owner).__name__}.{what}", owner._watch_state.traced_by or {}
+    is_traced = any(function() is not None for function in traced_by.pop(what, ()))
     if way_in is None:
-        return
-    subject = f"{type(owner).__name__}.{what}"
-    if way_in.may_clear:
+        if is_traced:
+            warn(
+                f"{subject} has changed, but jax.jit, a solver or other JAX code has traced a "
+                "function that read it, and may go on using the old value. Put sv.jit around that "
+                "call, as in sv.jit(lambda: solve(model))(). To change the value without compiling "
+                "again, also hold it in an sv.Parameter."
+            )
+    elif way_in.may_clear:
         _empty_caches(owner._watch_state, subject)
     elif not way_in.has_warned:
         way_in.has_warned = True

@@ -16,6 +16,9 @@ from statevar.errors import TraceError
 def note_read(owner: HasWatchState, what: str, reading: Reading = Reading.WHOLE) -> None:
     """Tell the open frames that their functions depend on an attribute, or on `MEMBERS`."""
     frame = current_frame()
+    is_ours = frame is not None and (frame.is_staged or _is_open_to_jax(frame))
+    if not is_ours and what != MEMBERS and _jax.is_staging():
+        plain_jax.note_traced_attribute(owner, what)
     if frame is None:
         return
     original = owner._watch_state.original
@@ -32,6 +35,12 @@ def note_read(owner: HasWatchState, what: str, reading: Reading = Reading.WHOLE)
         frame = frame.parent
     if frame.open_to_jax is not None and _jax.is_staging(frame.trace):
         plain_jax.bake_in_attribute(owner, what, frame.open_to_jax)
+
+
+def _is_open_to_jax(frame: Frame) -> bool:
+    while frame.parent is not None:
+        frame = frame.parent
+    return frame.open_to_jax is not None and _jax.is_staging(frame.trace)
 
 
 def note_change(owner: HasWatchState, *whats: str) -> None:

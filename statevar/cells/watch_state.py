@@ -58,7 +58,8 @@ class WatchState:
         owners: The modules and containers that it was put on.
         watched: What any trace has read of it. A change to anything else concerns no cache.
         baked_in: The attributes that plain JAX has traced, and so holds in a cache that we cannot
-        reach.
+            reach. Each has the `OpenToJax` through which it was read.
+        traced_by: Those that it has read with no way in of ours, and the functions that it traced.
         has_emptied_caches: Whether a change to it has made us empty JAX's caches.
         members_changed: When a variable, module or container was last put on it or taken off.
         is_target_known: For an optimizer, whether the user has taken its model from it.
@@ -77,6 +78,7 @@ class WatchState:
         "members_changed",
         "original",
         "owners",
+        "traced_by",
         "variable_places",
         "watched",
     )
@@ -88,6 +90,7 @@ class WatchState:
         self.owners: tuple[Owner, ...] = ()
         self.watched: set[str] = set()
         self.baked_in: dict[str, weakref.ref[Any]] = {}
+        self.traced_by: dict[str, list[weakref.ref[Any]]] | None = None
         self.has_emptied_caches = self.is_target_known = False
         self.logs: Any = None
         self.original: weakref.ref[Watched] | None = None

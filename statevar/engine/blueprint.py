@@ -242,7 +242,9 @@ class Planner:
             return self._step(weakref.ref(obj))
         if isinstance(obj, VariableStack):
             if obj._has_own_keys:
-                return (yield from self._call(_stack_by_key, tuple(obj.items()), obj._keys_in_own_terms))
+                return (
+                    yield from self._call(_stack_by_key, tuple(obj.items()), obj._keys_in_own_terms)
+                )
             return (yield from self._call(_stack_by_id, tuple(obj.values())))
         if is_stateful(obj) or type(obj) in (list, dict):
             return (yield from self._mutable(obj))

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 
 from statevar import _jax
+from statevar._jax.jaxprs import with_tracers_lifted
 from statevar._util.trees import PyTree
 from statevar.cells import access
 from statevar.cells.cell import Binding, Cell, Layout
@@ -78,9 +79,11 @@ class StagingFrame(TraceFrame):
         overwritten: Those with a batch axis that were assigned before anything looked at them.
             The trace does not depend on the length that this axis had.
         in_place: Where each `TrainVar` was first changed by an operator, for a gradient around it.
+        has_slots_in_rules: Whether a derivative rule has closed over a slot.
     """
 
     runs_at_each_call = False
+    has_slots_in_rules = False
 
     def __init__(self, commits: bool = True, may_add: bool = False) -> None:
         super().__init__()
@@ -230,10 +233,10 @@ def stage(
             # JAX caches the slots for as long as the traced function lives, so it gets a new one.
             closed = jax.make_jaxpr(named(body, name))(*arguments)
             cells = {id(slot): cell for cell, slot in frame.slots.items()}
-            found["closure"] = [
-                cells.get(id(const)) or _kept(const) for const in _jax.constants(closed)
-            ]
-            found["jaxpr"] = _jax.open_jaxpr(closed)
+            found["jaxpr"], consts = _jax.open_jaxpr(closed), _jax.constants(closed)
+            if frame.has_slots_in_rules:
+                found["jaxpr"], consts = with_tracers_lifted(closed)
+            found["closure"] = [cells.get(id(const)) or _kept(const) for const in consts]
         finally:
             frame.slot_trace, frame.slots = None, {}
 

@@ -300,7 +300,7 @@ class Bridge:
         node = self._nodes[id(value)] = exported(value, value.value)
         if isinstance(node, nnx.Variable):  # equal arrays may be one object without being tied
             self._ours[id(node)] = node, value
-        stored = [access.read(part) for part in value._cells]
+        stored = [access.read_stored(part) for part in value._cells]
         self._variables.append(_Lent(value, node, raw_value(node), stored, description(node)))
         return node
 

@@ -97,7 +97,7 @@ def raw_value(source: Any) -> Any:
 
 
 def has_changed(cell: Cell, before: jax.Array) -> bool:
-    if (now := access.read(cell)) is before:
+    if (now := access.read_stored(cell)) is before:
         return False
     if isinstance(now, _jax.Tracer) or isinstance(before, _jax.Tracer):
         return True

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 import jax
 
-from statevar._util.quantities import is_quantity
 from statevar.cells.plain_jax import IfCached, OpenToJax
 from statevar.engine.isolation import IsolatingFrame
 from statevar.errors import StateError
@@ -64,7 +63,7 @@ def sample_priors(target: Target) -> Iterator[None]:
 
 def _require_one_array(variable: Variable) -> None:
     form = variable._form
-    if form.structure is not None and not is_quantity(form.skeleton()):
+    if form.structure is not None and not form.is_quantity:
         raise StateError(
             f"Cannot sample {variable._subject}, since a sample site is one array. Give each of "
             "its arrays a variable and a prior of its own."

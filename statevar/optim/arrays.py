@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from typing import Any
 
@@ -10,11 +11,14 @@ import jax.numpy as jnp
 
 from statevar import _jax
 from statevar._util.attributes import attributes
+from statevar._util.quantities import is_traced_quantity, magnitude
+from statevar._util.trees import PyTree
 from statevar._util.user_code import warn
 from statevar.cells import access
 from statevar.cells.cell import Cell
 from statevar.cells.convert import checked
 from statevar.engine.selection import (
+    arrays_by_cell,
     differentiated_cells,
     differentiated_leaves,
 )
@@ -29,7 +33,7 @@ from statevar.optim.state import (
 from statevar.state.arraylike import unwrap
 from statevar.state.forms import PLAIN, is_inexact
 from statevar.state.stored import cells_by_path, variable_of
-from statevar.state.variable import TrainVar
+from statevar.state.variable import TrainVar, Variable
 from statevar.state.view import VariableView
 
 _MOST_WAITING_BYTES = 16 << 20
@@ -57,6 +61,30 @@ def differentiated_arrays(params: Params) -> Arrays:
     """The stored arrays, and of a structured value only the inexact ones."""
     chosen = {cell for param in params.values() for cell in differentiated_cells(param)}
     return {path: cell for path, cell in cells_by_path(params).items() if cell in chosen}
+
+
+def gradient_arrays(variable: Variable, given: PyTree, unit_of_loss: Any = None) -> dict[Cell, Any]:
+    """The arrays in a variable's entry of a gradient.
+
+    The gradient of a loss that has a unit is in another unit than the variable. Its numbers count,
+    converted to the variable's unit if they can be, or to the loss's over that if it is known.
+    """
+    nodes = jax.tree.leaves(given, is_traced_quantity)
+    if not any(map(is_traced_quantity, nodes)) and unit_of_loss is None:
+        return arrays_by_cell(variable, given, "grads")
+    like = variable._form.stored([1.0] * len(variable._cells))
+
+    def labelled(one: Any, grad: Any) -> Any:
+        if unit_of_loss is not None:
+            grad = 0 * (unit_of_loss / one) + grad
+        elif is_traced_quantity(one) and is_traced_quantity(grad):
+            with contextlib.suppress(Exception):  # each library has its own for another dimension
+                grad = 0 * one + grad
+        return jax.tree.map(lambda _: magnitude(grad), one)
+
+    return arrays_by_cell(
+        variable, jax.tree.map(labelled, like, given, is_leaf=is_traced_quantity), "grads"
+    )
 
 
 def raw_gradient(given: Any, cell: Cell, path: str, is_in_own_terms: bool) -> jax.Array:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from statevar._util.quantities import magnitude
 from statevar._util.trees import PyTree
 from statevar._util.user_code import warn
 from statevar.cells import access
@@ -22,7 +23,6 @@ from statevar.engine.capture import commit, read_all
 from statevar.engine.isolation import IsolatingFrame
 from statevar.engine.recordings import Recording
 from statevar.engine.selection import (
-    arrays_by_cell,
     gradient_structure,
     paired_leaves,
 )
@@ -37,6 +37,7 @@ from statevar.optim.arrays import (
     conjugated,
     differentiated_arrays,
     find_params,
+    gradient_arrays,
     optax_arrays,
     raw_gradient,
     taken_by,
@@ -60,6 +61,7 @@ from statevar.optim.state import (
     in_dtype_of,
     parameter_or_first,
     state_variable,
+    typed_like,
 )
 from statevar.state.arraylike import unwrap
 from statevar.state.module import Module
@@ -69,6 +71,7 @@ from statevar.state.terms import note_raw_mapping, unmarked
 from statevar.state.variable import TrainVar, Variable, is_frozen
 from statevar.transforms.autodiff import value_and_grad
 from statevar.transforms.placement import is_split_alike, memory_of
+from statevar.transforms.units import units_of
 from statevar.transforms.wrapper import api_boundary
 
 #: What `rebuild` makes from the other attributes. Model files leave these out. Pickles have them,
@@ -229,14 +232,15 @@ class Optimizer(Module):
                 with IsolatingFrame(cells):
                     access.write_all(trained_arrays.values(), map(values.get, trained_arrays))
                     commit(before)
-                    return unwrap(loss(*args)[0] if has_aux else loss(*args))
+                    return magnitude(unwrap(loss(*args)[0] if has_aux else loss(*args)))
 
             by_cell: dict[Cell, jax.Array] = {}
+            (unit_of_loss,) = units_of(result[0] if has_aux else result)
             for path, variable in trained.items():
-                by_cell |= arrays_by_cell(variable, grads[path], "grads")
+                by_cell |= gradient_arrays(variable, grads[path], unit_of_loss)
             grads = conjugated({path: by_cell[c] for path, c in trained_arrays.items()}, True)
             supplied = {
-                "value": result[0] if has_aux else result,
+                "value": magnitude(result[0] if has_aux else result),
                 "grad": nesting.nested(with_zeros(grads, arrays)),
                 "value_fn": trial,
             }
@@ -282,6 +286,8 @@ class Optimizer(Module):
                 leaves.append(
                     jnp.zeros_like(slot.value, grads[owner].dtype if is_like_owner else None)
                 )
+            elif owner is not None and cell_of(slot).has_own_spec:
+                leaves.append(typed_like(slot.value, access.type_of(params[owner])))
             else:
                 leaves.append(slot.value)
         state = self._tree.unflatten(leaves)
@@ -330,7 +336,7 @@ class Optimizer(Module):
         given: dict[Cell, Any] = {}
         for variable, grad in paired_leaves(structure, grads, "grads", may_lack=is_frozen):
             if isinstance(variable, TrainVar) and not is_frozen(variable):
-                given |= arrays_by_cell(variable, grad, "grads")
+                given |= gradient_arrays(variable, grad)
         own = in_own_terms(self.target, params.values())
         return {
             path: raw_gradient(given[cell], cell, path, variable_of(cell) in own)

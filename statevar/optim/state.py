@@ -52,14 +52,15 @@ def _with_var_dicts(state: Any) -> Any:
 
 
 def state_variable(leaf: Any, owner: str | None, params: Arrays) -> Variable:
-    """State in the shape of its parameter is laid out as that is. Any other is replicated."""
+    """State in the shape of its parameter is laid out as that is. Any other is as Optax made it."""
     cell = parameter_or_first(owner, params)
     param = access.typed(cell)
     is_alike = owner is not None and np.shape(leaf) == param.aval.shape
     _, names, sharding, _ = param.layout
     if not is_alike:
         mesh = sharding.mesh if isinstance(sharding, jax.NamedSharding) else None
-        sharding, names = None if mesh is None else jax.NamedSharding(mesh, jax.P()), None
+        sharding = None if mesh is None else jax.NamedSharding(mesh, _explicit_spec(leaf))
+        names = None
     if isinstance(leaf, jax.ShapeDtypeStruct):
         leaf = jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
     elif is_alike and sharding is None and _is_left_to_the_compiler(param.value):
@@ -71,6 +72,22 @@ def state_variable(leaf: Any, owner: str | None, params: Arrays) -> Variable:
     cell = cell_of(variable)
     cell.relayout(cell.layout._replace(sharding=sharding))
     return variable
+
+
+def _explicit_spec(leaf: Any) -> jax.P:
+    """Optax splits such state over explicit axes, as it does the history of L-BFGS."""
+    spec = jax.typeof(leaf).sharding.spec
+    return spec if any(spec) else jax.P()
+
+
+def typed_like(value: jax.Array, aval: _jax.Aval) -> jax.Array:
+    """Over explicit axes, JAX refuses to combine state with a gradient that is split otherwise."""
+    if not aval.sharding.mesh.explicit_axes or jnp.shape(value) != aval.shape:
+        return value
+    ours, theirs = jax.typeof(value).sharding.spec, aval.sharding.spec
+    return (
+        value if ours == theirs or not any(theirs) else jax.sharding.reshard(value, aval.sharding)
+    )
 
 
 def _is_left_to_the_compiler(value: object) -> bool:

@@ -13,7 +13,7 @@ from statevar import _jax
 from statevar._compat import pickled_as
 from statevar.graph.paths import Target
 from statevar.reports.counts import traits
-from statevar.reports.dataflow.captions import caption
+from statevar.reports.dataflow.captions import caption, caption_of_routine
 from statevar.reports.dataflow.folding import folded
 from statevar.reports.dataflow.graph import Dataflow, Node
 from statevar.reports.dataflow.layers import Anatomy, Layer
@@ -39,6 +39,7 @@ _COLOURS = {
     "dropout": "#d9d9d9",
     "operation": "#ccebc5",
     "block": "#b3de69",
+    "routine": "#bfe3f2",
     "other": "#e8e8e8",
 }
 _SHAPES = {"input": "oval", "output": "oval", "weight": "note"}
@@ -205,8 +206,9 @@ class _Drawing:
         members: dict[Call | None, list[Node | Call]] = collections.defaultdict(list)
         for node in nodes:
             members[homes[node]].append(node)
+        in_use = {call for node in nodes if node.call for call in node.call.lineage}
         for call in flow.calls:
-            if call.parent is not None and call not in flow.layers:
+            if call.parent is not None and call not in flow.layers and call in in_use:
                 members[call.parent if call.parent.parent else None].append(call)
         self._fill(self._graph, None, members, flow)
         for node in nodes:
@@ -266,6 +268,9 @@ class _Drawing:
                     _writes_text(member),
                     style="rounded,filled",
                 )
+            elif member.role == "routine":
+                lines = [*caption_of_routine(member), _writes_text(member)]
+                self._node(graph, member, "routine", member.name, *lines, style="rounded,filled")
             elif member.role == "operation":
                 kind, lines = caption(member)
                 self._node(graph, member, kind, member.name, *lines, style="rounded,filled")

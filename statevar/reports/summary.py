@@ -10,6 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from statevar._compat import pickled_as
+from statevar._jax.costs import Cost
+from statevar._jax.costs import total as total_cost
 from statevar.graph.paths import Target
 from statevar.reports.counts import amount, traits
 from statevar.reports.dataflow.graph import Dataflow, Node
@@ -50,7 +52,8 @@ class Row:
         trainable_params: How many of `params` are trained.
         frozen_params: How many of `params` are frozen.
         flops: Its floating-point operations that no other row has counted, over all its repeats.
-            None if it was not called.
+            None if it was not called, or if none of its work can be counted.
+        uncounted: The operations whose work is unknown, and so is missing from `flops`.
     """
 
     path: str
@@ -67,6 +70,7 @@ class Row:
     trainable_params: int = 0
     frozen_params: int = 0
     flops: int | None = None
+    uncounted: tuple[str, ...] = ()
 
 
 @pickled_as("summary")
@@ -75,7 +79,8 @@ class Summary(Report):
     """What `summary` found. It prints as a table. Tied variables count once.
 
     Attributes:
-        total_flops: Of the whole call, or None if there were no inputs.
+        total_flops: Of the whole call. None with no inputs, or if none of its work can be counted.
+        uncounted: The operations whose work is unknown, and so is missing from `total_flops`.
         traits: By path, the structure, transform and prior of each variable that has any.
         placements: By path, the spec and the memory of each variable that `shard` has placed.
         device_bytes: The most that any one device holds of the variables.
@@ -95,6 +100,7 @@ class Summary(Report):
     placements: Mapping[str, str] | None = None
     device_bytes: int | None = None
     host_bytes: int = 0
+    uncounted: tuple[str, ...] = ()
 
     @property
     def non_trainable_params(self) -> int:
@@ -107,12 +113,15 @@ class Summary(Report):
     def table(self, with_flops: bool = True) -> Table:
         lines: list[Sequence[str]] = [_HEADER]
         for row, sources in zip(self.rows, self._sources, strict=True):
-            flops = cell_text(row.flops)
+            flops = _flops_text(row.flops, row.uncounted)
             lines.append([_title(row), _shape_text(row), _params_text(row), flops, sources])
-        if self.total_flops is not None and with_flops:
+        if self._has_flops() and with_flops:
             return Table(_HEADER, lines[1:], (2, _FLOPS_COLUMN), self._footer())
         header, *cells = [[*line[:_FLOPS_COLUMN], *line[_FLOPS_COLUMN + 1 :]] for line in lines]
         return Table(header, cells, (2,), self._footer())
+
+    def _has_flops(self) -> bool:
+        return self.total_flops is not None or bool(self.uncounted)
 
     def _footer(self) -> list[str]:
         totals = [
@@ -123,12 +132,23 @@ class Summary(Report):
         lines = [f"{what} params: {n:,} ({natural_bytes(size)})" for what, n, size in totals]
         if self.frozen_params:
             lines[-1] += f", of which {self.frozen_params:,} are frozen"
-        if self.total_flops is not None:
-            lines.append(f"Total FLOPs: {self.total_flops:,}")
+        if self._has_flops():
+            lines.append(f"Total FLOPs: {_flops_text(self.total_flops, self.uncounted)}")
+        if self.uncounted:
+            lines.append(f"Not counted (?): {', '.join(self.uncounted)}")
         if self.placements and self.device_bytes is not None:
             lines.append(f"On each device: {natural_bytes(self.device_bytes)} at most")
             lines.append(f"In host memory: {natural_bytes(self.host_bytes)}")
         return lines + _listed(self.traits, "traits") + _listed(self.placements, "placements")
+
+
+def _flops_text(flops: int | None, uncounted: Sequence[str]) -> str:
+    return " + ".join(filter(None, [cell_text(flops), "?" if uncounted else ""]))
+
+
+def _counted(costs: Iterable[Cost]) -> tuple[int | None, tuple[str, ...]]:
+    flops, uncounted = total_cost(costs)
+    return None if uncounted and not flops else flops, tuple(sorted(uncounted))
 
 
 def _listed(by_path: Mapping[str, str] | None, attribute: str) -> list[str]:
@@ -150,7 +170,9 @@ def summary(
     Args:
         model: A module. It may be abstract, from `eval_shape`.
         *inputs: What to call it with. Arrays and `jax.ShapeDtypeStruct`s are traced, and anything
-            else is passed as it is. With none, the rows give the structure and the counts alone.
+            else is passed as it is. A tuple of ints stands for a float array of that shape, unless
+            the model needs the tuple, and one dict may give shapes by argument name. With no
+            inputs, the rows give the structure and the counts alone.
         depth: Layers nested deeper than this are counted in the row of the one around them.
         method: The method to call, in place of `__call__`.
         kwargs: Keyword inputs.
@@ -184,6 +206,7 @@ def summary(
     total, trainable = amount(counted.values()), amount(counted.values(), only_trained=True)
     described = {structure.parameters[i]: ", ".join(traits(v)) for i, v in counted.items()}
     placed = placement_of({structure.parameters[i]: v for i, v in counted.items()})
+    flops, uncounted = _counted(itertools.chain(*flow.costs.values())) if flow else (None, ())
     return Summary(
         [rows[key] for key in kept],
         total.values,
@@ -192,7 +215,8 @@ def summary(
         trainable.bytes,
         [sources.get(key, "") for key in kept],
         frozen_params=sum(row.frozen_params for row in rows.values()),
-        total_flops=None if flow is None else flow.flops.total(),
+        total_flops=flops,
+        uncounted=uncounted,
         traits={path: text for path, text in described.items() if text},
         placements=placed.by_path,
         device_bytes=placed.device_bytes,
@@ -236,7 +260,7 @@ def print_summary(
     """
     found = summary(model, *inputs, depth=depth, method=method, kwargs=kwargs)
     if positions is None:
-        positions = _POSITIONS_WITHOUT_FLOPS if found.total_flops is None else _POSITIONS
+        positions = _POSITIONS if found._has_flops() else _POSITIONS_WITHOUT_FLOPS
     widths = _widths(line_length, positions)
     table = found.table(with_flops=len(widths) == len(_HEADER))
     if len(widths) > len(table.header):  # with no inputs there are no FLOPs
@@ -297,6 +321,7 @@ def _call_rows(flow: Dataflow) -> tuple[dict[Call | Layer, Row], dict[Call | Lay
     for call in flow.calls:
         layer, (now, carried) = call.layer, previous[call]
         counts[layer] += 1
+        flops, uncounted = _counted(flow.costs[call])
         rows[call] = Row(
             layer.path,
             layer.type,
@@ -307,7 +332,8 @@ def _call_rows(flow: Dataflow) -> tuple[dict[Call | Layer, Row], dict[Call | Lay
             call=counts[layer],
             repeats=call.repeats,
             depth=len(call.lineage) - 1,
-            flops=flow.flops[call],
+            flops=flops,
+            uncounted=uncounted,
         )
 
     def label(source: Call | Node) -> str:

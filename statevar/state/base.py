@@ -18,6 +18,7 @@ from statevar.cells.watch_state import HasWatchState, VariableState
 from statevar.state.arraylike import ArrayLike, unwrap
 from statevar.state.constraints import at_once_if_known, unconstrained
 from statevar.state.forms import ArrayType, Form, is_array_data
+from statevar.state.unit_libraries import holds_quantity, introduce, usual_class
 
 
 class _NoCell:
@@ -50,6 +51,8 @@ class VariableBase(ArrayLike, HasWatchState):
         "_watch_state",
     )
 
+    __class__ = usual_class()
+
     _is_stream: ClassVar[bool] = False
     _form: Form
     _cells: tuple[Cell, ...]
@@ -79,7 +82,9 @@ class VariableBase(ArrayLike, HasWatchState):
             empty = Placeholder(None)
             self._value_cells = tuple(Cell(state, empty, Layout(), name) for name in form.labels)
         if form.structure is not None:
-            _Field.define(form.fields)
+            _Field.define(["data"] if form.is_quantity else form.fields)
+            if form.is_quantity:
+                introduce(VariableBase, form.skeleton())
         self._set_ready(ready)
 
     @classmethod
@@ -187,6 +192,8 @@ class _Field(OwnAttribute):
     def default(self, variable: VariableBase) -> Any:
         if self._applies_to(variable):
             return getattr(variable.value, self.name)
+        if self.name == "data" and holds_quantity(variable):
+            return variable.value  # where brainunit looks for the quantity in a container
         if hasattr(ArrayLike, self.name):
             return getattr(ArrayLike, self.name).__get__(variable)
         raise AttributeError(f"{type(variable).__name__!r} object has no attribute {self.name!r}")

@@ -97,6 +97,10 @@ class Form:
         return self.structure.unflatten(map(float, range(self.structure.tree.num_leaves)))
 
     @functools.cached_property
+    def is_quantity(self) -> bool:
+        return is_quantity(self.skeleton())
+
+    @functools.cached_property
     def labels(self) -> list[str]:
         """The path of each array below the variable's. A lone array has none of its own."""
         return [""] if self.structure is None else list(_labels(self.skeleton()))

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from statevar._compat import reduction
-from statevar._jax import Tracer
+from statevar._jax import EAGER, Tracer, current_trace
 from statevar._util.attributes import (
     MISSING,
     attribute,
@@ -125,8 +125,11 @@ class Module(Watched):
             note_read(self, name)
         elif name == "__class__":
             refuse_if_given_to_nnx(self, sys._getframe(1))
-        elif _open_frame() is not None and name != "_watch_state":
-            _before_read(self, name, sys._getframe(1))
+        elif _open_frame() is not None:
+            if name != "_watch_state":
+                _before_read(self, name, sys._getframe(1))
+        elif current_trace() is not EAGER and name != "_watch_state":
+            note_read(self, name)
         return _get(self, name)
 
     def _write_attribute(self, name: str, value: Any) -> None:

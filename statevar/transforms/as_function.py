@@ -9,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from statevar import _jax
 from statevar._util import trees
 from statevar._util.trees import PyTree
 from statevar.cells import access
+from statevar.cells.cell import Binding, Cell
+from statevar.cells.frames import open_frames
 from statevar.cells.plain_jax import IfCached, OpenToJax
+from statevar.engine.capture import StagingFrame
 from statevar.engine.isolation import IsolatingFrame
 from statevar.engine.lanes import values_of_outer
 from statevar.engine.selection import (
@@ -24,7 +28,7 @@ from statevar.engine.selection import (
     is_variable,
     paired_leaves,
 )
-from statevar.errors import ShapeError, StateError
+from statevar.errors import ShapeError, StateError, TraceError
 from statevar.graph.callables import Function, function_name
 from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Target
@@ -101,6 +105,44 @@ class _Unflattening:
         return self._unravel(jnp.asarray(vector, self._dtype))  # SciPy gives float64
 
 
+class _CallFrame(IsolatingFrame):
+    """A solver's adjoint calls the function again in a derivative rule, out of reach of variables.
+
+    There it gets what the function read in the forward pass, as a closure would, if that is one
+    value throughout, and one that the step around the derivative has not computed itself.
+    """
+
+    def __init__(self, given: list[Cell], open_to_jax: OpenToJax) -> None:
+        super().__init__(given, if_cached=IfCached.BAKE_IN, open_to_jax=open_to_jax)
+        self._memories = [f.remembered for f in open_frames() if f.remembered is not None]
+
+    def outer_binding(self, cell: Cell, writing: bool) -> Binding:
+        key = self.open_to_jax, cell
+        try:
+            found = super().outer_binding(cell, writing)
+        except TraceError:
+            known = self._memories[0].get(key) if self._memories else None
+            if known is None or not _lend_to_rule(known.value):
+                raise
+            _jax.spoil_caches(by_value=True)
+            return known
+        for memory in self._memories:
+            first = memory.setdefault(key, Binding(found.shared(), found.aval, found.layout))
+            if first is not None and first.value is not found.shared():
+                memory[key] = None
+        return found
+
+
+def _lend_to_rule(value: object) -> bool:
+    if not isinstance(value, _jax.Tracer):
+        return True
+    frame = next((frame for frame in open_frames() if isinstance(frame, StagingFrame)), None)
+    if frame is None or not any(value is slot for slot in frame.slots.values()):
+        return False
+    frame.has_slots_in_rules = True
+    return True
+
+
 class OfParameters:
     """What `as_function` makes."""
 
@@ -116,8 +158,7 @@ class OfParameters:
         pairs = self._paired(params)
         whole = [variable for variable, _ in pairs if not isinstance(variable, VariableView)]
         given = [cell for variable in whole for cell in differentiated_cells(variable)]
-        frame = IsolatingFrame(given, if_cached=IfCached.BAKE_IN, open_to_jax=self._open_to_jax)
-        with frame:
+        with _CallFrame(given, self._open_to_jax) as frame:
             self._assign(pairs, params)
             return values_of_outer(self._fn(*args, **kwargs), frame.opened)
 

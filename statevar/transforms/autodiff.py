@@ -24,6 +24,13 @@ from statevar.graph.paths import Target
 from statevar.state.arraylike import values_in
 from statevar.state.logs import is_plain_container
 from statevar.state.walk import walk
+from statevar.transforms.units import (
+    as_weights,
+    in_first_unit,
+    in_physical_units,
+    units_of,
+    without_units,
+)
 from statevar.transforms.wrapper import Transformed, api_boundary, keeps_parameters
 
 R = TypeVar("R")
@@ -81,6 +88,7 @@ class _Run:
         self.selection = select(tree, fixed, allow_int)
         self._frame = GradientFrame(set(self.selection.cells()))
         self._written: list[Cell] = []
+        self.remembered = self._frame.remembered = {}
 
     def _pure(self, primals: Sequence[jax.Array]) -> tuple[PyTree, _Carried]:
         with self._frame as frame:
@@ -92,6 +100,8 @@ class _Run:
             output, aux = result if self.has_aux else (result, None)
             output = _values(output)
             _, self.output_structure = flatten(output, ())
+            self.units, bare = units_of(output), without_units(output)
+            _, self.bare_structure = flatten(bare, ())
             # Only tracers need to pass through JAX; as in `jax.grad`, aux may hold anything else.
             leaves, self._aux_structure = flatten(aux, (Stateful, *nnx_classes()))
             self._aux_leaves = [None if _is_traced(leaf) else leaf for leaf in leaves]
@@ -100,15 +110,15 @@ class _Run:
             writes = frame.writes()
         self._written = list(writes)
         value = jax.tree.leaves(output) if self.returns_value else []
-        return output, (list(writes.values()), arrays, value)
+        return bare, (list(writes.values()), arrays, value)
 
     def apply(self, differentiate: Callable[[_Pure, list[jax.Array]], R]) -> R:
         """`differentiate(pure, primals)` calls one of JAX's derivatives."""
-        with RuleBarrier():
+        with RuleBarrier(self.remembered):
             return differentiate(self._pure, self.selection.primals)
 
     def in_order(self, output: PyTree) -> PyTree:
-        """What JAX gave back for the function's output, with its dicts in their order again."""
+        """What JAX gave back for the function's output, with its units and order again."""
         return self.output_structure.unflatten(jax.tree.leaves(output))
 
     def finish(self, carried: _Carried) -> PyTree:
@@ -208,7 +218,7 @@ def _differentiated(call: _Call) -> tuple[jax.Array, PyTree, _Carried]:
     (value, carried), grads = call.apply(
         lambda pure, primals: jax.value_and_grad(pure, **call.jax_options)(primals)
     )
-    return value, call.structured(grads), carried
+    return call.in_order(value), in_physical_units(call.structured(grads), call.units[0]), carried
 
 
 def _gradient(call: _Call) -> PyTree:
@@ -225,12 +235,12 @@ def _gradient_of_sum(call: _Call) -> PyTree:
     def differentiate(pure: _Pure, primals: list[jax.Array]) -> tuple[list[jax.Array], _Carried]:
         def total(primals: list[jax.Array]) -> tuple[object, _Carried]:
             output, carried = pure(primals)
-            return sum(map(jnp.sum, jax.tree.leaves(output))), carried
+            return sum(map(jnp.sum, in_first_unit(jax.tree.leaves(output), call.units))), carried
 
         return jax.grad(total, **call.jax_options)(primals)
 
     grads, carried = call.apply(differentiate)
-    return call.answer(call.structured(grads), carried)
+    return call.answer(in_physical_units(call.structured(grads), call.units[0]), carried)
 
 
 def _jacobian(of_jax: Function, order: int, call: _Call) -> PyTree:
@@ -249,7 +259,8 @@ def _jacobian(of_jax: Function, order: int, call: _Call) -> PyTree:
         return call.structured([structured(block, depth - 1) for block in blocks])
 
     rows, carried = call.apply(differentiate)
-    jacobian = call.output_structure.unflatten([structured(row, order) for row in rows])
+    blocks = map(in_physical_units, [structured(row, order) for row in rows], call.units)
+    jacobian = call.bare_structure.unflatten(blocks)
     return call.answer(jacobian, carried)
 
 
@@ -446,12 +457,13 @@ def vjp(fun: Function, *primals: PyTree, has_aux: bool = False) -> tuple[PyTree,
     output, pull, carried = run.apply(lambda f, p: jax.vjp(f, p, has_aux=True))
     output, aux = run.in_order(output), run.finish(carried)
     structured = run.selection.structured  # the pullback must keep no variable alive
+    units, remembered = run.units, run.remembered
 
     @api_boundary
     def pullback(cotangent: PyTree) -> PyTree:
-        cotangent = _values(cotangent)
-        with RuleBarrier():
+        cotangent = as_weights(_values(cotangent), units)
+        with RuleBarrier(remembered):
             (grads,) = pull(cotangent)
-        return structured(grads)
+        return in_physical_units(structured(grads), units[0] if units else None)
 
     return (output, pullback, aux) if has_aux else (output, pullback)

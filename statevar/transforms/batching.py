@@ -15,6 +15,7 @@ from statevar._util.trees import PyTree, is_stateful
 from statevar.cells import access
 from statevar.cells.cell import Binding, Cell, Stored
 from statevar.cells.convert import Placeholder
+from statevar.cells.placing import fetched
 from statevar.engine.arguments import Split, entry_for_each_leaf, mark_static
 from statevar.engine.blueprint import take_apart
 from statevar.engine.capture import TraceFrame, commit
@@ -282,7 +283,7 @@ class _LaneFrame(TraceFrame):
         if cell.is_stream and not isinstance(value, Placeholder):
             # The first draw may come from a deeper trace, such as that of a `shard_map`.
             with _jax.under_trace(self.trace), jax.sharding.use_abstract_mesh(self._mesh):
-                self._advanced[cell], own = fork(value, self.lane)
+                self._advanced[cell], own = fork(fetched(value), self.lane)
             return Binding(own, jax.typeof(own), outer.layout, outer.stale)
         binding = _Shared(value, outer.aval, outer.layout, outer.stale)
         binding.trace = self.trace

@@ -7,8 +7,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec, get_mesh
 
+from statevar._jax import is_staging
 from statevar._util.user_code import warn
 from statevar.cells import access
 from statevar.cells.cell import Cell, Stored, buffer_lock
@@ -87,6 +88,8 @@ def shard(
         ('devices',)
     """
     _check_options(mesh, rules, memory_kind)
+    if isinstance(mesh, AbstractMesh) and not is_staging() and get_mesh().abstract_mesh == mesh:
+        mesh = get_mesh()
     graph = Graph(target)
     paths = {cell: path for path, cell in cells_by_path(graph.variables).items()}
     given, named = _given_specs(graph, specs), None if rules is None else dict(rules)
@@ -111,9 +114,9 @@ def shard(
         for cell, (spec, kind) in places.items():
             leader = _leader_of(cell)
             if leader is not None and spec is not None:
-                cell.has_own_spec = cell in given or not is_split_alike(cell, leader)
+                cell.has_own_spec = cell in given or leader not in places
             if leader is not None and kind is not None:
-                cell.has_own_memory = leader not in places and kind != memory_of(leader)
+                cell.has_own_memory = leader not in places
     return target
 
 
@@ -215,11 +218,19 @@ def _is_follower(cell: Cell) -> bool:
 
 
 def _is_on(mesh: Mesh, cell: Cell) -> bool:
-    return getattr(cell.layout.sharding, "mesh", None) == mesh
+    own = getattr(_sharding_of(cell), "mesh", None)
+    return own == mesh or (isinstance(own, AbstractMesh) and own == mesh.abstract_mesh)
+
+
+def _sharding_of(cell: Cell) -> Any:
+    """In a trace, the type of an array shows how it is split over explicit axes."""
+    is_typed = cell.layout.sharding is None and cell.aval is not None
+    return cell.aval.sharding if is_typed else cell.layout.sharding
 
 
 def _spec_of(cell: Cell) -> PartitionSpec:
-    return getattr(cell.layout.sharding, "spec", jax.P())
+    spec = getattr(_sharding_of(cell), "spec", jax.P())
+    return spec if cell.layout.sharding is not None or any(spec) else jax.P()
 
 
 def memory_of(cell: Cell) -> str:

@@ -18,6 +18,7 @@ _KIND_BY_CLASS = {
 }
 _PRECEDENCE = ("conv", "embedding", "dense", "attention", "pool", "resize", "activation")
 _MOST_LINES = 4
+_MOST_LAYERS = 6
 
 
 def caption(node: Node) -> tuple[str, list[str]]:
@@ -27,7 +28,8 @@ def caption(node: Node) -> tuple[str, list[str]]:
     for operation, of_weights in node.operations:
         is_repeat = operation.site is not None and operation.site == last
         if not is_repeat and (fact := _fact(operation, of_weights)):
-            facts.append(fact)
+            # A solver or a derivative does the same thing many times over.
+            facts += [] if operation.routine and fact in facts else [fact]
         last = operation.site
     if node.role == "operation":
         kind, line = facts[0] if facts else ("operation", "")
@@ -40,11 +42,24 @@ def caption(node: Node) -> tuple[str, list[str]]:
             return kind, []
     kinds = {kind for kind, _ in facts}
     lines = [line for _, line in facts if line and line != name.lower()]
+    routines = [operation.routine for operation, _ in node.operations]
+    if None in routines:  # so the layer calls them, and not they the layer
+        lines += dict.fromkeys(routine.name for routine in routines if routine)
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES - 1 :] = ["..."]
     if node in node.through:
         return "recurrent", lines
     return next((kind for kind in _PRECEDENCE if kind in kinds), "other"), lines
+
+
+def caption_of_routine(node: Node) -> list[str]:
+    """A line for each layer that a solver or a derivative calls."""
+    lines: dict[str, str] = {}
+    for layer in node.layers:
+        kind = layer.call.layer.type if layer.call else ""
+        lines.setdefault(layer.name, ", ".join([f"{layer.name} ({kind})", *caption(layer)[1]]))
+    more = len(lines) - _MOST_LAYERS
+    return [*list(lines.values())[:_MOST_LAYERS], f"{more} more"] if more > 1 else [*lines.values()]
 
 
 def _caption_of_folded(node: Node, facts: list[tuple[str, str]]) -> tuple[str, list[str]]:

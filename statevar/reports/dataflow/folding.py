@@ -5,17 +5,45 @@ from __future__ import annotations
 import collections
 
 from statevar.reports.dataflow.graph import Node
+from statevar.reports.dataflow.routines import Routine
 
 #: Fewer operations than this, such as the `add` and `relu` that end a residual block, are drawn.
 _FEWEST_FOLDED = 3
 
 
 def folded(nodes: list[Node]) -> list[Node]:
-    """`nodes`, with each group of operations as one node of the role `folded`. They are changed."""
+    """`nodes`, with each group of operations as one node of the role `folded`. They are changed.
+
+    A solver or a derivative becomes one node of the role `routine`, with the layers that it calls.
+    """
+    nodes = _merged(nodes, _routine_boxes(nodes))
     box_of: dict[Node, Node] = {}
     for group in _groups(nodes):
         if len(group) >= _FEWEST_FOLDED or any(node.writes for node in group):
             box_of |= dict.fromkeys(group, Node("folded", "", group[0].call))
+    return _merged(nodes, box_of)
+
+
+def _routine_boxes(nodes: list[Node]) -> dict[Node, Node]:
+    """A layer that only uses a solver stays a layer. One that runs within a solver is a part."""
+    box_of: dict[Node, Node] = {}
+    latest: dict[Routine, Node] = {}
+    for node in nodes:
+        routines = {operation.routine for operation, _ in node.operations}
+        routine = routines.pop() if len(routines) == 1 else None
+        if routine is None or node.call is None or node.role == "output":
+            if node.role == "layer":  # the same line may call a solver again, on its result
+                latest.clear()
+            continue
+        box = box_of[node] = latest.setdefault(routine, Node("routine", routine.name, node.call))
+        around = node.call.lineage[: -1 if node.role == "layer" else None]
+        shared = [call for call in around if box.call is not None and call in box.call.lineage]
+        box.call = shared[-1] if shared else node.call
+        box.layers += [node] if node.role == "layer" else []
+    return box_of
+
+
+def _merged(nodes: list[Node], box_of: dict[Node, Node]) -> list[Node]:
     kept: dict[Node, None] = {}
     for node in nodes:
         box = box_of.get(node, node)
@@ -29,7 +57,8 @@ def folded(nodes: list[Node]) -> list[Node]:
             if box_of.get(source, source) is not box:
                 box.sources.setdefault(box_of.get(source, source), aval)
         for source, aval in carried.items():
-            box.carried.setdefault(box_of.get(source, source), aval)
+            if box.role != "routine" or box_of.get(source) is not box:  # that is the solver's loop
+                box.carried.setdefault(box_of.get(source, source), aval)
         for source, names in through.items():
             box.through.setdefault(box_of.get(source, source), {}).update(names)
         kept[box] = None

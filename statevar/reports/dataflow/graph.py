@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from statevar import _jax
+from statevar._jax.costs import Cost
 from statevar.reports.dataflow.operations import FUNCTIONS, Call, Operation, Value
 from statevar.reports.dataflow.state import State
 
@@ -27,6 +28,7 @@ class Node:
         through: For those, and for itself, the variables in which that is carried.
         writes: The variables whose new values it computes.
         operations: What it computes, each with whether its inputs are made of weights alone.
+        layers: For a solver or a derivative, the layers that run within it.
     """
 
     role: str
@@ -38,6 +40,7 @@ class Node:
     through: dict[Node, dict[str, None]] = dataclasses.field(default_factory=dict)
     writes: list[str] = dataclasses.field(default_factory=list)
     operations: list[tuple[Operation, list[bool]]] = dataclasses.field(default_factory=list)
+    layers: list[Node] = dataclasses.field(default_factory=list)
 
 
 class _Flow(NamedTuple):
@@ -73,7 +76,7 @@ class Dataflow:
         hidden: For a call at the limit, the calls inside it.
         layers: The node of each call that has one.
         nodes: Every node, sources first.
-        flops: By call, those that belong to no call inside it that is shown.
+        costs: By call, the work that belongs to no call inside it that is shown.
     """
 
     def __init__(
@@ -96,11 +99,11 @@ class Dataflow:
         self._order = {node: i for i, node in enumerate(dict.fromkeys(starts.values()))}
         self._flows = {value: _first_flow(value, node) for value, node in starts.items()}
         self._pending: list[tuple[Node, Value, _jax.Aval]] = []
-        self.flops: collections.Counter[Call] = collections.Counter()
+        self.costs: dict[Call, list[Cost]] = collections.defaultdict(list)
         for operation in operations:
             if operation.call is not None:
                 self._follow(operation, self._shown(operation.call))
-                self.flops[self._shown(operation.call)] += operation.flops
+                self.costs[self._shown(operation.call)].append(operation.cost)
         for node, value, aval in self._pending:
             self._carry(node, value, aval)
         self.nodes = self._without_dead_ends()
@@ -250,7 +253,7 @@ def _deserves_node(operation: Operation, flows: list[_Flow]) -> bool:
     if not any(node.role != "weight" for flow in flows for node in flow.nodes):
         return False
     distinct = {(flow.nodes, flow.earlier) for flow in flows if flow.nodes or flow.earlier}
-    return len(distinct) > 1 or operation.name in _NOTABLE
+    return len(distinct) > 1 or operation.name in _NOTABLE or operation.routine is not None
 
 
 def _real_calls(operations: list[Operation]) -> list[Call]:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from statevar import _jax
-from statevar._jax import jaxprs
+from statevar._jax import costs, jaxprs
 from statevar.reports.dataflow.recorder import TAG, TracedCall
+from statevar.reports.dataflow.routines import Routine, routine_of
 
 ACTIVATIONS = frozenset(
     """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax mish
@@ -68,7 +69,9 @@ class Operation:
     #: The same for the primitives that one line of the user's code made with one of `FUNCTIONS`.
     site: int | None = None
     #: For all steps of the loops around it.
-    flops: int = 0
+    cost: costs.Cost = costs.Cost()  # noqa: RUF009
+    #: The solver or derivative that it is a part of.
+    routine: Routine | None = None
 
 
 class Flattener:
@@ -98,7 +101,11 @@ class Flattener:
                     if tag not in calls:
                         calls[tag] = self._new_call(tag, marks[tag], call, steps)
                     call = calls[tag]
+            first = len(self.operations)
             outputs = self._expand(eqn, list(map(value_of, eqn.invars)), call, steps)
+            if (routine := routine_of(eqn)) is not None:
+                for operation in self.operations[first:]:
+                    operation.routine = routine
             values.update(zip(eqn.outvars, outputs, strict=True))
         return list(map(value_of, jaxpr.outvars))
 
@@ -119,7 +126,7 @@ class Flattener:
         name = "mark" if _mark_of(eqn) else function or _PLAIN_NAMES.get(primitive, primitive)
         if is_backward:
             name, site = "grad", 0
-        elif function or not bodies:
+        elif function or not bodies or primitive == "pallas_call":
             pass
         elif primitive == "cond":
             branches = [self.run(body, inputs[1:], call, steps) for body in bodies]
@@ -131,6 +138,8 @@ class Flattener:
             first_of_body = loop.test_constants
             first_carried = first_of_body + loop.body_constants
             carry = [self._enter(value, value.aval, call) for value in inputs[first_carried:]]
+            unknown = costs.Cost(0, frozenset({costs.FURTHER_PASSES}))
+            self.operations.append(Operation("while", call, [], [], cost=unknown))
             self.run(loop.test, inputs[:first_of_body] + carry, call, steps)
             results = self.run(loop.body, inputs[first_of_body:first_carried] + carry, call, steps)
             return self._close_loop(carry, results, outputs, call)
@@ -144,8 +153,8 @@ class Flattener:
                 self.operations.append(Operation(name, call, inputs, given))
                 inputs = inputs + self.run(body, given, call, steps)
         is_counted = is_backward or function or not any(map(_has_marks, bodies))
-        flops = steps * jaxprs.flops(eqn) if is_counted else 0
-        self.operations.append(Operation(name, call, inputs, outputs, params, site, flops))
+        cost = costs.cost(eqn).times(steps) if is_counted else costs.Cost()
+        self.operations.append(Operation(name, call, inputs, outputs, params, site, cost))
         return outputs
 
     def _scan(

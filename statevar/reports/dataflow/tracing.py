@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from statevar._util import trees
 from statevar._util.trees import is_stateful
@@ -20,10 +20,11 @@ from statevar.reports.dataflow.graph import Dataflow, Node
 from statevar.reports.dataflow.layers import Anatomy
 from statevar.reports.dataflow.operations import Flattener, Value
 from statevar.reports.dataflow.recorder import Recorder, mapped
+from statevar.reports.dataflow.shapes import ADVICE, ARRAYS, Inputs, readings
 from statevar.reports.dataflow.state import State
+from statevar.state.stored import variable_of
+from statevar.state.terms import unmarked
 from statevar.state.variable import TrainVar, Variable
-
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 
 def inspect_model(
@@ -34,6 +35,7 @@ def inspect_model(
     depth: int | None,
 ) -> tuple[Anatomy, Dataflow | None]:
     """The layers of a model and, if there is anything to call it with, their dataflow."""
+    model = unmarked(model)
     if depth is not None and (type(depth) is not int or depth < 0):
         raise ValueError(f"depth must be None or an int from 0 up, but got {depth!r}.")
     if not inputs and kwargs is None and method is None:
@@ -45,7 +47,9 @@ def inspect_model(
             f"{type(model).__name__} has no {method} to trace. Name one of its methods with "
             "method=, or leave out the inputs for the structure alone."
         )
-    anatomy, recorder, staged = _traced(model, method, inputs, kwargs)
+    (inputs, kwargs), (anatomy, recorder, staged) = _first_that_traces(
+        model, method, inputs, kwargs
+    )
     if staged.blueprint.changes is not None and staged.blueprint.grows() in Graph(model):
         # The call makes variables, as a lazy layer does. A copy gets them, as abstract ones.
         grown = copy_with(model, Graph(model), {})
@@ -61,6 +65,20 @@ class _Trace(NamedTuple):
     staged: Staged
 
 
+def _first_that_traces(
+    model: Target, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> tuple[Inputs, _Trace]:
+    first, *others = readings(getattr(model, method), inputs, kwargs or {})
+    try:
+        return first, _traced(model, method, *first)
+    except Exception as error:
+        for other in others:
+            with contextlib.suppress(Exception):
+                return other, _traced(model, method, *other)
+            error.add_note(ADVICE)
+        raise
+
+
 def _traced(
     model: Target, method: str, inputs: Sequence[Any], kwargs: Mapping[str, Any] | None
 ) -> _Trace:
@@ -72,18 +90,13 @@ def _traced(
     def forward(*tracers: jax.Array) -> None:
         remaining = iter(tracers)
         args, keywords = mapped(
-            lambda x: next(remaining) if isinstance(x, _ARRAYS) else x, arguments
+            lambda x: next(remaining) if isinstance(x, ARRAYS) else x, arguments
         )
         run = functools.partial(getattr(model, method), *args, **keywords)
         recorder.record(anatomy.root, method, run)
 
-    try:
-        with recorder.intercepting(module for module, _ in anatomy.modules.values()):
-            staged, _ = stage(forward, arrays, frame)
-    except Exception as error:
-        if any(type(x) in (tuple, list) and x and {*map(type, x)} == {int} for x in inputs):
-            error.add_note("To give a shape as an input, pass jax.ShapeDtypeStruct(shape, dtype).")
-        raise
+    with recorder.intercepting(module for module, _ in anatomy.modules.values()):
+        staged, _ = stage(forward, arrays, frame)
     return _Trace(anatomy, recorder, staged)
 
 
@@ -107,7 +120,8 @@ def _dataflow(
         key = id(variable)
         for role, names in (("weight", anatomy.parameters), ("input", variables_given)):
             if isinstance(item, Cell) and key in names:
-                starts[value] = Node(role, item.path_below(names[key]), aval=value.aval)
+                shown = variable_of(item)._form.presented_type(value.aval)
+                starts[value] = Node(role, item.path_below(names[key]), aval=shown)
         if isinstance(variable, TrainVar) and value not in starts:
             strays.append(item)
     if strays:
@@ -138,6 +152,6 @@ def _named_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[tuple[s
     named: list[tuple[str, Any]] = []
     for tree in (args[0] if len(args) == 1 else args, kwargs):
         for keys, leaf in trees.leaves_with_keys(tree, is_stateful):
-            if isinstance(leaf, (*_ARRAYS, Variable)):
+            if isinstance(leaf, (*ARRAYS, Variable)):
                 named.append(("input" + jax.tree_util.keystr(keys), leaf))
     return [("input", named[0][1])] if len(named) == 1 else named
