@@ -2,8 +2,9 @@
 
     python examples/gaussian_process.py [--samples N] [--directory FOLDER]
 
-It finds the most probable hyperparameters by L-BFGS, samples them with NUTS, saves and reloads the
-model, and draws its forecast. The data are Keeling and Whorf's, as statsmodels ships them.
+It finds the most probable hyperparameters by L-BFGS, and saves and reloads the model. It then gives
+their standard errors, samples them with NUTS, and draws their posterior and the forecast. The data
+are Keeling and Whorf's, as statsmodels ships them.
 """
 
 import argparse
@@ -12,10 +13,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 import optax
 import statsmodels.datasets.co2
-from numpyro.infer import MCMC, NUTS
+from matplotlib.figure import Figure
+from numpyro.infer import MCMC, NUTS, init_to_value
 from threadpoolctl import threadpool_limits
 
 import statevar as sv
@@ -70,6 +73,10 @@ class GaussianProcess(sv.Module):
         marginal = dist.MultivariateNormal(self.offset, scale_tril=self.cholesky())
         return marginal.log_prob(self.values.value)
 
+    def loss(self):
+        """The negative logarithm of the posterior density, up to a constant."""
+        return -self.log_likelihood() - sv.log_prior(self)
+
     def predict(self, times):
         """The mean and the standard deviation of a new measurement at each time."""
         cross = self.covariance(self.times, times)
@@ -88,49 +95,62 @@ def load_data():
 
 def fit(model, steps=60):
     optimizer = sv.Optimizer(model, optax.lbfgs())
+    sv.for_loop(lambda _: optimizer.minimize(model.loss), length=steps)
 
-    def loss():
-        return -model.log_likelihood() - sv.log_prior(model)
 
-    sv.for_loop(lambda _: optimizer.minimize(loss), length=steps)
+def standard_errors(model):
+    """By path, from the curvature of the loss at its minimum."""
+    # Without `constrained`, this would be the curvature along the raw values.
+    hessian = sv.jit(sv.hessian(model.loss, wrt=sv.constrained(model)))()
+    matrix = np.array([[hessian[row][column] for column in hessian] for row in hessian])
+    return dict(zip(hessian, np.sqrt(np.diag(np.linalg.inv(matrix))), strict=True))
 
 
 def sample(model, count):
-    """Raw hyperparameters from the posterior, as `{path: samples}`. The model stays as it is."""
+    """Hyperparameters from the posterior, as `{path: samples}`. The model stays as it is."""
 
-    def potential():
-        # The sampler moves the raw values, so their density needs the Jacobian.
-        return -model.log_likelihood() - sv.log_prior(model, jacobian=True)
+    def posterior():
+        with sv.sample_priors(model):
+            numpyro.factor("data", model.log_likelihood())
 
-    of_raw_values, start = sv.as_function(potential, model)
-    chain = MCMC(NUTS(potential_fn=of_raw_values), num_warmup=count, num_samples=count)
-    chain.run(jax.random.key(0), init_params=start)
+    start = init_to_value(values=sv.constrained(model).dict_data())
+    chain = MCMC(NUTS(posterior, init_strategy=start), num_warmup=count, num_samples=count)
+    chain.run(jax.random.key(0))
     return chain.get_samples()
 
 
-def at_each_sample(model, samples, function):
-    def at_one(raw_values):
-        with sv.temporarily(model, raw_values):
-            return function()
+def forecast(model, samples, times):
+    """The mean and the standard deviation of a mixture over the samples."""
 
-    return sv.for_loop(at_one, samples)
+    def at_one(hyperparameters):
+        with sv.temporarily(sv.constrained(model), hyperparameters):
+            return model.predict(times)
+
+    means, deviations = sv.for_loop(at_one, samples)
+    return means.mean(0), jnp.sqrt(means.var(0) + (deviations**2).mean(0))
 
 
-def draw(path, times, values, grid, means, deviations):
-    from matplotlib.figure import Figure
-
-    # The forecast is a mixture over the samples.
-    mean, spread = means.mean(0), 2 * np.sqrt(means.var(0) + (deviations**2).mean(0))
-    figure = Figure(figsize=(8, 3.6), layout="constrained")
-    axes = figure.subplots()
-    axes.fill_between(grid, mean - spread, mean + spread, alpha=0.25, lw=0, label="two deviations")
+def draw_forecast(axes, times, values, grid, mean, deviation):
+    low, high = mean - 2 * deviation, mean + 2 * deviation
+    axes.fill_between(grid, low, high, alpha=0.25, lw=0, label="two deviations")
     axes.plot(grid, mean, linewidth=1, label="posterior mean")
     is_known = times < FORECAST_FROM
     axes.plot(times[is_known], values[is_known], "k.", markersize=3, label="fitted")
     axes.plot(times[~is_known], values[~is_known], ".", c="tab:red", markersize=3, label="held out")
     axes.set(xlabel="year", ylabel="CO$_2$ (ppm)", xlim=(grid[0], grid[-1]))
     axes.legend(frameon=False, loc="upper left")
-    figure.savefig(path)
+
+
+def draw_posterior(figure, samples, modes, errors):
+    *panels, spare = figure.subplots(2, 4).flat
+    for axes, (path, error) in zip(panels, errors.items(), strict=True):
+        axes.hist(samples[path], bins=20, density=True, alpha=0.4, label="samples")
+        grid = np.linspace(max(0, modes[path] - 3 * error), modes[path] + 3 * error)
+        density = jax.scipy.stats.norm.pdf(grid, modes[path], error)
+        axes.plot(grid, density, "k", linewidth=1, label="mode and\nstandard error")
+        axes.set(xlabel=path.removeprefix("kernels."), yticks=[])
+    spare.axis("off")
+    spare.legend(*panels[0].get_legend_handles_labels(), frameon=False, loc="center")
 
 
 @jax.enable_x64(True)
@@ -150,18 +170,18 @@ def main(argv=None):
     sv.save_model(args.directory / "model", model, format="yaml", overwrite=True)
     model = sv.load_model(args.directory / "model", allow=["numpyro"])
 
+    modes, errors = sv.constrained(model).dict_data(), standard_errors(model)
     samples = sample(model, args.samples)
-    hyperparameters = sv.variables(model, sv.TrainVar)
-    drawn = at_each_sample(
-        model, samples, lambda: {path: v.value for path, v in hyperparameters.items()}
-    )
-    for path, variable in hyperparameters.items():
-        low, high = np.quantile(drawn[path], [0.05, 0.95])
-        print(f"{path:24} {variable:7.3f}   90% from {low:7.3f} to {high:7.3f}")
+    for path, error in errors.items():
+        low, high = np.quantile(samples[path], [0.05, 0.95])
+        print(f"{path:24} {modes[path]:7.3f} +- {error:6.3f}   90% from {low:7.3f} to {high:7.3f}")
 
+    figure = Figure(figsize=(8, 6.4), layout="constrained")
+    above, below = figure.subfigures(2)
     grid = np.linspace(FIRST_YEAR, times[-1], 400)
-    forecasts = at_each_sample(model, samples, lambda: model.predict(grid))
-    draw(args.directory / "fit.png", times, values, grid, *map(np.asarray, forecasts))
+    draw_forecast(above.subplots(), times, values, grid, *forecast(model, samples, grid))
+    draw_posterior(below, samples, modes, errors)
+    figure.savefig(args.directory / "fit.png")
     print(f"wrote {args.directory / 'fit.png'}")
 
 

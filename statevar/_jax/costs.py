@@ -10,11 +10,13 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import jax
+
 from statevar._jax.jaxprs import ELEMENTWISE, Equation, Jaxpr, bodies, shape_of
 
 _ARITHMETIC = (ELEMENTWISE - {"convert_element_type"}) | set(
     """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt clamp conj cosh digamma erf
-    erf_inv erfc exp2 igamma igammac is_finite le_to lgamma lt_to nextafter polygamma
+    erf_inv erfc exp2 igamma igammac is_finite le_to lgamma lt_to nextafter one_minus_square polygamma
     regularized_incomplete_beta round sinh tan xor zeta""".split()  # noqa: SIM905
 )
 #: They move, convert, order or label data, or work on bits.
@@ -75,6 +77,9 @@ def cost(equation: Equation) -> Cost:
         return Cost(flops)
     if name == "custom_linear_solve":  # its other bodies are only for derivatives
         return _cost_of_body(params["jaxprs"].solve)
+    if name == "call_hi_primitive":  # such as `searchsorted`, which JAX expands later
+        composite = params["_prim"]
+        return _cost_of_body(jax.make_jaxpr(composite.expand)(*composite.in_avals))
     inner = list(map(_cost_of_body, bodies(equation)))
     if not inner or name == "pallas_call":
         return Cost(0, frozenset({name}))

@@ -73,8 +73,11 @@ def outermost_traced_function() -> weakref.ref[Any] | None:
         if is_tracing and frame.f_globals["__name__"].startswith("jax."):
             found = frame.f_locals.get("fun")
         frame = frame.f_back
+    found = found.f if type(found).__name__ == "WrappedFun" else found
+    if "custom_derivatives" in str(getattr(found, "__module__", "")):
+        return None  # a rule is traced late, for a staged function whose guards cover it
     try:
-        return weakref.ref(found.f if type(found).__name__ == "WrappedFun" else found)
+        return weakref.ref(found)
     except TypeError:
         return None
 

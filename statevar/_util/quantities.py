@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 import jax
+import numpy as np
 
 from statevar._util.trees import Stateful
 
@@ -45,4 +46,5 @@ def magnitude(value: Any) -> Any:
 
 def one_in_unit_of(quantity: Any) -> Any:
     """Arithmetic on this gives other units, the same way in every library."""
-    return jax.tree.map(lambda _: 1.0, quantity, is_leaf=lambda node: node is not quantity)
+    one = np.ones((), jax.numpy.result_type(float))  # unxt does not compute with Python's floats
+    return jax.tree.map(lambda _: one, quantity, is_leaf=lambda node: node is not quantity)

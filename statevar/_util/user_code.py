@@ -101,7 +101,8 @@ def _is_from_exec(cls: type) -> bool:
 def user_frame() -> tuple[types.FrameType, int]:
     """The innermost Python frame of the user's code, and its `stacklevel` from the caller."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_code.co_filename.startswith((_jax.PACKAGE_DIR, _jax.JAX_DIR)):
+    others = _jax.PACKAGE_DIR, _jax.JAX_DIR, contextlib.__file__
+    while frame.f_back and frame.f_code.co_filename.startswith(others):
         frame, level = frame.f_back, level + 1
     return frame, level
 

@@ -9,6 +9,7 @@ from jax.experimental import layout as jax_layout
 from jax.sharding import Sharding
 
 from statevar import _jax
+from statevar._util.dtypes import is_key
 
 DEVICE_MEMORY = "device"
 
@@ -29,7 +30,7 @@ def sharding_to_keep(value: Any) -> Sharding | None:
 
 def axis_order(value: Any) -> tuple[int, ...] | None:
     """The order in which a device stores the axes, if it was given another than the usual one."""
-    if not _jax.is_committed(value) or value.ndim < 2:
+    if not _jax.is_committed(value) or value.ndim < 2 or is_key(value.dtype):
         return None
     order = getattr(value.format.layout, "major_to_minor", None)
     return None if order is None or list(order) == sorted(order) else tuple(order)

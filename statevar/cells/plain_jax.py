@@ -22,7 +22,9 @@ if the traced function is still there to be called.
 from __future__ import annotations
 
 import enum
+import gc
 import weakref
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -116,6 +118,12 @@ def note_traced_attribute(owner: HasWatchState, name: str) -> None:
     state.traced_by[name] = [function, *(f for f in known if f() is not None and f is not function)]
 
 
+def _is_any_in_use(functions: Sequence[weakref.ref[Any]]) -> bool:
+    if any(function() is not None for function in functions):
+        gc.collect()  # a function that was traced once, and dropped, may be in a cycle
+    return any(function() is not None for function in functions)
+
+
 def before_new_value(cell: Any) -> None:
     """The cell is about to have another value."""
     if not cell.is_baked_in:
@@ -133,9 +141,9 @@ def after_new_attribute(owner: HasWatchState, what: str) -> None:
     ref = owner._watch_state.baked_in.pop(what, None)
     way_in = None if ref is None else ref()
     subject, traced_by = f"{type(owner).__name__}.{what}", owner._watch_state.traced_by or {}
-    is_traced = any(function() is not None for function in traced_by.pop(what, ()))
+    functions = traced_by.pop(what, ())
     if way_in is None:
-        if is_traced:
+        if _is_any_in_use(functions):
             warn(
                 f"{subject} has changed, but jax.jit, a solver or other JAX code has traced a "
                 "function that read it, and may go on using the old value. Put sv.jit around that "

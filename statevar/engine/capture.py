@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -271,12 +271,24 @@ def commit(writes: Mapping[Cell, jax.Array]) -> None:
     access.write_all(writes, writes.values(), check=False)
 
 
+def chosen_by(selector: jax.Array, values: Iterable[jax.Array]) -> list[jax.Array]:
+    """In a `shard_map`, what a branch or a loop gives differs between devices if its test does.
+
+    JAX's types do not say so, and a replicated variable would then drift apart unnoticed.
+    """
+    axes = _jax.varying_axes(jax.typeof(selector))
+    return [_varying_along(axes, value) for value in values] if axes else list(values)
+
+
+def _varying_along(axes: frozenset[Hashable], value: jax.Array) -> jax.Array:
+    missing = axes - _jax.varying_axes(jax.typeof(value))
+    return jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying") if missing else value
+
+
 def with_type_of(value: jax.Array, aval: _jax.Aval) -> jax.Array:
     """`value` sharded as `aval` says, since JAX counts that as part of a carry's type."""
     own = jax.typeof(value)
-    missing = _jax.varying_axes(aval) - _jax.varying_axes(own)
-    if missing:
-        value = jax.lax.pcast(value, tuple(sorted(missing, key=str)), to="varying")
+    value = _varying_along(_jax.varying_axes(aval), value)
     if own.sharding.spec != aval.sharding.spec and aval.sharding.mesh.explicit_axes:
         value = jax.sharding.reshard(value, aval.sharding)
     if own.memory_space != aval.memory_space:

@@ -49,6 +49,8 @@ def is_a(obj: object, classes: type | tuple[type, ...]) -> bool:
 
 
 def is_proxy(obj: object) -> bool:
+    if is_a(obj, Stateful):  # a variable states another class only to a library of units
+        return False
     stated_class = class_attribute(type(obj), "__class__")
     return type(obj) in weakref.ProxyTypes or stated_class is not _USUAL_CLASS
 

@@ -275,7 +275,8 @@ def _boxed_value(keys: Any, variable: Any) -> PyTree:
     box = getattr(variable, "_linen_box", None)
     if isinstance(box, nn.Partitioned):
         box = box.replace(names=variable.axis_names or (None,) * variable.ndim)
-    return variable.value if box is None else box.replace_boxed(variable.value)
+    value = variable._operand()
+    return value if box is None else box.replace_boxed(value)
 
 
 def _unboxed(value: PyTree) -> PyTree:

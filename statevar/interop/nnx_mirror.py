@@ -297,7 +297,7 @@ class Bridge:
             return self._nodes[id(value)]
         if isinstance(value, Mirror):
             return self._make_node(value)
-        node = self._nodes[id(value)] = exported(value, value.value)
+        node = self._nodes[id(value)] = exported(value, value._operand())
         if isinstance(node, nnx.Variable):  # equal arrays may be one object without being tied
             self._ours[id(node)] = node, value
         stored = [access.read_stored(part) for part in value._cells]

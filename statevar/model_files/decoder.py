@@ -21,6 +21,7 @@ from statevar._util.settings_key import is_bound_method
 from statevar._util.trees import DICTS
 from statevar.cells.cell import Layout
 from statevar.graph.callables import HasRecipe
+from statevar.graph.own_terms import Constrained
 from statevar.model_files import builtin_codecs, flax_objects
 from statevar.model_files.builtin_codecs import as_int, as_list, as_text
 from statevar.model_files.codecs import Codec
@@ -346,8 +347,13 @@ class Decoder(Builder):
         if members and type(members[0]) is list:
             stack = VariableStack(_distinct(*(yield from self._pairs(members))))
             stack._closed_to_others = True
+            marked = yield from self._all(as_list(node.get("$constrained_keys", [])))
+            stack._keys_in_own_terms = frozenset(marked)
             return stack
         return VariableStack({id(v): v for v in (yield from self._all(members))})
+
+    def _constrained(self, node: Node) -> Task:
+        return Constrained(*(yield from self._all([node["$constrained"]])))
 
     def _namedtuple(self, node: Node) -> Task:
         cls = self._class(node, "$namedtuple", tuple, "a named tuple")

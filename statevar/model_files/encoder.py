@@ -35,6 +35,7 @@ from statevar.optim.state import OptimizerSettings
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
 from statevar.state.stored import is_abstract, presents_another_value
+from statevar.state.terms import Marked
 from statevar.state.variable import Variable
 from statevar.state.view import RawView, VariableView
 
@@ -227,6 +228,8 @@ class Encoder:
             return self._named({}, obj)
         if isinstance(obj, Module):
             return self._module(obj)
+        if isinstance(obj, Marked):
+            return self._fields({}, constrained=obj.target)
         if isinstance(obj, Variable):
             return self._variable(obj)
         if kind is np.ndarray:
@@ -347,7 +350,9 @@ class Encoder:
         if kind is collections.deque:
             return {"$deque": self._list(obj), "$maxlen": obj.maxlen}
         if kind is VariableStack:
-            return {"$stack": self._pairs(obj) if obj._has_own_keys else self._list(obj.values())}
+            stack = {"$stack": self._pairs(obj) if obj._has_own_keys else self._list(obj.values())}
+            marked = [key for key in obj if key in obj._keys_in_own_terms]
+            return self._fields(stack, constrained_keys=marked) if marked else stack
         if base is tuple and hasattr(kind, "_fields") and not _own_attributes(obj):
             fields = dict(zip(kind._fields, obj, strict=True))
             return self._named({"$namedtuple": self._class_name(kind)}, fields, ordered=False)

@@ -86,7 +86,7 @@ def _mapped(fn: Function, sources: list[Variable]) -> NewValue:
 
     if any(map(is_abstract, sources)):
         return NewValue(jax.eval_shape(apply, *map(_abstract_value, sources)), is_stored=False)
-    values = [source.value for source in sources]
+    values = [unwrap(source) for source in sources]
     result = apply(*values)
     if result is values[0]:  # a transform and its inverse would round it
         return NewValue(sources[0]._read_stored(), is_stored=True)

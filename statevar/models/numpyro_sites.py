@@ -79,7 +79,7 @@ def _support(prior: Any, variable: Variable) -> Any:
 def _within_bounds(support: Any, transform: Bounds) -> Any:
     low, high = transform._limits
     own = support
-    while isinstance(own, type(constraints.real_vector)):
+    while hasattr(own, "base_constraint"):
         own = own.base_constraint
     if own is not None and (own.event_dim or own.is_discrete):
         return None

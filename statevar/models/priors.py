@@ -155,7 +155,7 @@ def _refuse_circle(chain: list[str], needed: str) -> None:
 
 
 def _log_density(variable: Variable, prior: Any) -> jax.Array:
-    value = variable.value
+    value = unwrap(variable)
     if is_quantity(value):  # distributions take bare numbers, here in the variable's unit
         (value,) = jax.tree.leaves(value)
     try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from statevar import _jax
 from statevar._util.attributes import attributes
@@ -72,7 +73,7 @@ def gradient_arrays(variable: Variable, given: PyTree, unit_of_loss: Any = None)
     nodes = jax.tree.leaves(given, is_traced_quantity)
     if not any(map(is_traced_quantity, nodes)) and unit_of_loss is None:
         return arrays_by_cell(variable, given, "grads")
-    like = variable._form.stored([1.0] * len(variable._cells))
+    like = variable._form.stored([np.ones((), np.float32)] * len(variable._cells))
 
     def labelled(one: Any, grad: Any) -> Any:
         if unit_of_loss is not None:

@@ -252,7 +252,7 @@ class Optimizer(Module):
         """The state as Optax's own tree of arrays. Assigning such a tree stores it."""
         params = dict(self._params)
         note_raw_mapping(params.values(), params)  # an average of the weights may be in there
-        return self._tree.unflatten([slot.value for slot in self._slots()])
+        return self._tree.unflatten([unwrap(slot) for slot in self._slots()])
 
     @optax_state.setter
     def optax_state(self, state: PyTree) -> None:
@@ -284,12 +284,12 @@ class Optimizer(Module):
             if owner is not None and owner in frozen:
                 is_like_owner = slot.dtype == access.type_of(params[owner]).dtype
                 leaves.append(
-                    jnp.zeros_like(slot.value, grads[owner].dtype if is_like_owner else None)
+                    jnp.zeros_like(unwrap(slot), grads[owner].dtype if is_like_owner else None)
                 )
             elif owner is not None and cell_of(slot).has_own_spec:
-                leaves.append(typed_like(slot.value, access.type_of(params[owner])))
+                leaves.append(typed_like(unwrap(slot), access.type_of(params[owner])))
             else:
-                leaves.append(slot.value)
+                leaves.append(unwrap(slot))
         state = self._tree.unflatten(leaves)
         given = nesting.nested(grads), state, nesting.nested(values)
         updates, state = update(*given, **taken_by(update, extra))
@@ -306,7 +306,7 @@ class Optimizer(Module):
         for slot, (_, owner), leaf in zip(slots, self._places, self._leaves_of(state), strict=True):
             if owner not in frozen:
                 writes[cell_of(slot)] = in_dtype_of(slot, leaf)
-        writes[cell_of(self.step)] = self.step.value + 1
+        writes[cell_of(self.step)] = self.step + 1
         writes |= overwritten
         access.write_all(writes, writes.values())
 

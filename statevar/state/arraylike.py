@@ -15,7 +15,7 @@ from statevar._util.trees import PyTree, map_leaves
 
 
 def unwrap(value: Any) -> Any:
-    return value.value if isinstance(value, ArrayLike) else value
+    return value._operand() if isinstance(value, ArrayLike) else value
 
 
 def values_in(tree: PyTree) -> PyTree:
@@ -24,11 +24,11 @@ def values_in(tree: PyTree) -> PyTree:
 
 
 def _binary(op: Callable[[Any, Any], Any]) -> Callable[[Any, Any], jax.Array]:
-    return lambda self, other: op(self.value, unwrap(other))
+    return lambda self, other: op(self._operand(), unwrap(other))
 
 
 def _unary(op: Callable[[Any], Any]) -> Callable[[Any], jax.Array]:
-    return lambda self: op(self.value)
+    return lambda self: op(self._operand())
 
 
 def _arithmetic(
@@ -40,7 +40,7 @@ def _arithmetic(
 
     def in_place(self: Any, other: Any) -> Any:
         self._before_in_place(sys._getframe(1))
-        self.value = op(self.value, unwrap(other))
+        self.value = op(self._operand(), unwrap(other))
         return self
 
     return _binary(op), _binary(lambda a, b: op(b, a)), in_place
@@ -79,6 +79,10 @@ class ArrayLike:
     __abs__, __invert__ = _unary(abs), _unary(operator.invert)
     __hash__ = object.__hash__
 
+    def _operand(self) -> Any:
+        """The value to compute with. Outside transforms, `value` may be in host memory."""
+        return self.value
+
     def _before_in_place(self, caller: types.FrameType) -> None:
         """An operator such as `+=` is about to assign the value."""
 
@@ -86,7 +90,14 @@ class ArrayLike:
         return self.value
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-        return np.asarray(self.__jax_array__(), dtype, copy=copy)
+        try:
+            return np.asarray(self.__jax_array__(), dtype, copy=copy)
+        except jax.errors.TracerArrayConversionError as error:
+            error.add_note(
+                "A variable was given to NumPy inside a transform. A library such as NumPyro does "
+                "that with whatever is not a JAX array, so give it the variable's .value."
+            )
+            raise
 
     def __bool__(self) -> bool:
         return bool(self.value)
@@ -132,7 +143,7 @@ class ArrayLike:
 def _method(name: str) -> Callable[..., Any]:
     def method(self: ArrayLike, *args: Any, **kwargs: Any) -> Any:
         kwargs = {key: unwrap(value) for key, value in kwargs.items()}
-        return getattr(self.value, name)(*map(unwrap, args), **kwargs)
+        return getattr(self._operand(), name)(*map(unwrap, args), **kwargs)
 
     method.__name__ = name
     method.__doc__ = f"`jax.Array.{name}` of the value."
@@ -147,10 +158,12 @@ _METHODS = """
     tolist trace transpose var view
 """
 _PROPERTIES = """
-    T addressable_shards at committed device flat format global_shards imag is_fully_addressable
-    is_fully_replicated mT real
+    addressable_shards committed device flat format global_shards is_fully_addressable
+    is_fully_replicated
 """
 for _name in _METHODS.split():
     setattr(ArrayLike, _name, _method(_name))
 for _name in _PROPERTIES.split():
     setattr(ArrayLike, _name, property(operator.attrgetter(f"value.{_name}")))
+for _name in ("T", "at", "imag", "mT", "real"):
+    setattr(ArrayLike, _name, property(lambda self, name=_name: getattr(self._operand(), name)))  # type: ignore[misc]

@@ -14,6 +14,7 @@ from statevar.cells import access
 from statevar.cells.cell import Cell, Layout, Stored
 from statevar.cells.convert import Placeholder, checked
 from statevar.cells.frames import current_frame, open_frames, peek
+from statevar.cells.placing import fetched
 from statevar.cells.watch_state import HasWatchState, VariableState
 from statevar.state.arraylike import ArrayLike, unwrap
 from statevar.state.constraints import at_once_if_known, unconstrained
@@ -118,6 +119,9 @@ class VariableBase(ArrayLike, HasWatchState):
         if self._value_cells and peek(self._value_cells[0], current_frame()).aval is not None:
             return self._form.unconstrained, self._value_cells
         return self._form, self._cells
+
+    def _operand(self) -> Any:
+        return fetched(self.value) if self._cell.is_offloaded else self.value
 
     def _read_value(self) -> PyTree:
         form, cells = self._in_effect()

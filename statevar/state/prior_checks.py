@@ -1,7 +1,8 @@
-"""What may be given as `prior=`, and the warning for one that has copied another variable."""
+"""What may be given as `prior=`, and keeping a prior tied to the variables that it reads."""
 
 from __future__ import annotations
 
+import copy
 import inspect
 import sys
 import types
@@ -9,7 +10,7 @@ import weakref
 from typing import Any
 
 from statevar._util.attributes import attributes
-from statevar._util.trees import Stateful
+from statevar._util.trees import Stateful, is_stateful, leaves
 from statevar._util.user_code import warn
 
 #: How many calls may lie between a distribution's constructor and its look at an argument.
@@ -38,6 +39,28 @@ def check_prior(prior: object, subject: object) -> None:
         )
     if _given and hasattr(prior, "log_prob"):
         _warn_of_copied_variables(prior, subject, set())
+
+
+def copied_prior(prior: types.FunctionType, memo: dict[int, Any]) -> types.FunctionType:
+    """A deep copy in which a function reads the copied model, as a bound method does.
+
+    Python's own would share the function, so the copy's prior would follow the original.
+    """
+    if not prior.__closure__:
+        return prior
+    cells = tuple(_copied_cell(cell, memo) for cell in prior.__closure__)
+    twin = types.FunctionType(prior.__code__, prior.__globals__, None, prior.__defaults__, cells)
+    twin.__kwdefaults__ = prior.__kwdefaults__
+    return twin
+
+
+def _copied_cell(cell: types.CellType, memo: dict[int, Any]) -> types.CellType:
+    try:
+        held = cell.cell_contents
+    except ValueError:  # its name is not bound yet
+        return cell
+    has_state = any(map(is_stateful, leaves(held, is_stateful)))
+    return types.CellType(copy.deepcopy(held, memo)) if has_state else cell
 
 
 def note_if_given_to_distribution(variable: object) -> None:

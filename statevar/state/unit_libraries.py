@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 import sys
+import types
 from typing import Any
 
 from statevar._util.attributes import OwnAttribute
@@ -16,6 +18,7 @@ from statevar.errors import DTypeError
 
 #: Passed on to the value.
 _ATTRIBUTES = "dim in_unit magnitude mantissa to to_decimal uconvert unit ustrip"
+_OPERATOR = re.compile("__[ir]?(add|sub|mul|matmul|truediv|floordiv|mod|divmod|[lg][te]|eq|ne)__")
 _set_class = vars(object)["__class__"].__set__
 
 
@@ -62,17 +65,31 @@ def _answer_brainunit(base: type) -> None:
 
     def class_of(variable: Any) -> type:
         asker = sys._getframe(1)
-        library = str(asker.f_globals.get("__name__")).partition(".")[0]
+        library = _library_of(asker)
         if library not in ("brainunit", "saiunit") or not holds_quantity(variable):
             return type(variable)
         if asker.f_code.co_name.startswith("maybe_custom_array"):
             return sys.modules[library].CustomArray
+        if _is_in_operator(asker):
+            return type(variable)
         raise DTypeError(
             f"{library}'s {asker.f_code.co_name} would take {variable._subject} for a number with "
             "no unit. Give it the variable's .value."
         )
 
     vars(base)["__class__"].__init__(class_of, _set_class)  # a class's own cannot be replaced
+
+
+def _library_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_in_operator(frame: types.FrameType) -> bool:
+    """A quantity's operators take the variable's value, or leave the work to its own."""
+    while frame.f_back is not None and _library_of(frame.f_back) == _library_of(frame):
+        frame = frame.f_back
+    is_operator = _OPERATOR.fullmatch(frame.f_code.co_name) is not None
+    return is_operator and hasattr(frame.f_locals.get("self"), "mantissa")
 
 
 @functools.cache
@@ -90,7 +107,5 @@ def _register_with_unxt(base: type) -> None:
 
 
 def _for_variables(function: Any) -> Any:
-    def with_value(*args: Any) -> Any:
-        return function(*args[:-1], args[-1].value)
-
-    return with_value
+    # It has no annotations, since unxt would take them for the types to dispatch on.
+    return lambda *args: function(*args[:-1], args[-1].value)

@@ -34,7 +34,7 @@ from statevar.state.construction import (
 )
 from statevar.state.forms import Form
 from statevar.state.indexing import evaluated, place_in_dict, with_item, with_structured_item
-from statevar.state.prior_checks import check_prior, note_if_given_to_distribution
+from statevar.state.prior_checks import check_prior, copied_prior, note_if_given_to_distribution
 from statevar.state.special_attributes import TrainableAttribute, TransformAttribute
 from statevar.state.variable_pickles import reduced
 from statevar.state.variable_repr import variable_repr
@@ -116,7 +116,7 @@ class Variable(VariableBase):
         # This and the setter spell out the eager case, since a call would double their time.
         cell = self._cell
         value = cell.value
-        is_plain = cell.home is None and not isinstance(value, Holder) and not cell.is_offloaded
+        is_plain = cell.home is None and not isinstance(value, Holder)
         if is_plain and _open_frame() is None and current_trace() is EAGER:
             return value
         if self._form.is_plain:
@@ -154,7 +154,7 @@ class Variable(VariableBase):
         self.value = value
 
     def __getitem__(self, index: Any) -> jax.Array:
-        value = self.value
+        value = self._operand()
         if not isinstance(value, Mapping):
             return value[evaluated(index)]
         self._refuse_lost_change(sys._getframe(1))
@@ -165,7 +165,7 @@ class Variable(VariableBase):
         if self._form.structure is not None:
             self.value = with_structured_item(self._form, self.value, index, item, self._subject)
         else:
-            self.value = with_item(self.value, index, item, self._subject)
+            self.value = with_item(self._operand(), index, item, self._subject)
 
     def __jax_array__(self) -> jax.Array:
         if self._form.structure is not None:
@@ -174,7 +174,7 @@ class Variable(VariableBase):
                 "structure. Write its .value."
             )
         note_if_given_to_distribution(self)
-        return self.value
+        return self._operand()
 
     @property
     def _type(self) -> Any:
@@ -303,7 +303,10 @@ class Variable(VariableBase):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = self._bare_copy(memo)
-        set_attributes(twin, copy.deepcopy(attributes(self), memo))
+        own = attributes(self)
+        if isinstance(prior := own.get("prior"), types.FunctionType):
+            own = own | {"prior": copied_prior(prior, memo)}
+        set_attributes(twin, copy.deepcopy(own, memo))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

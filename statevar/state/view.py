@@ -106,7 +106,7 @@ class VariableView(Variable):
     @property
     def value(self) -> jax.Array:
         """The current value of `origin[index]`. Assigning checks its shape and dtype."""
-        whole, index = self._origin.value, self._current_index()
+        whole, index = self._origin._operand(), self._current_index()
         indexed_shape(whole.shape, index, self._subject)
         if self._form.structure is not None:
             leaves = indexable_leaves(whole, self._subject)
@@ -115,7 +115,7 @@ class VariableView(Variable):
 
     @value.setter
     def value(self, value: Any) -> None:
-        whole, index = self._origin.value, self._current_index()
+        whole, index = self._origin._operand(), self._current_index()
         shape = indexed_shape(whole.shape, index, self._subject)
 
         def with_part(array: jax.Array, part: Any) -> jax.Array:

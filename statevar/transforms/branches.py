@@ -17,7 +17,7 @@ from statevar.cells.access import all_or_nothing
 from statevar.cells.cell import Cell
 from statevar.cells.convert import is_numeric, type_name
 from statevar.engine.arguments import Split
-from statevar.engine.capture import Staged, commit, read_all, stage, with_type_of
+from statevar.engine.capture import Staged, chosen_by, commit, read_all, stage, with_type_of
 from statevar.engine.changes import refuse_mode_changes
 from statevar.engine.nnx_graphs import NnxStructure
 from statevar.engine.recordings import refuse_recordings
@@ -119,8 +119,8 @@ def _choose(
         state, nnx_state, outputs = jax.lax.cond(selector, calls[1], calls[0])
     else:
         state, nnx_state, outputs = jax.lax.switch(selector, calls)
-    commit(dict(zip(types, state, strict=True)))
-    split.write_back(dict(zip(nnx_places, nnx_state, strict=True)))
+    commit(dict(zip(types, chosen_by(selector, state), strict=True)))
+    split.write_back(dict(zip(nnx_places, chosen_by(selector, nnx_state), strict=True)))
     structure = results[0].structure
     if not isinstance(structure, NnxStructure):
         return results[0].join(outputs)

@@ -49,6 +49,8 @@ class _Block(Binding):
 
     def check_write(self, cell: Cell, value: Stored) -> None:
         frame = self.frame
+        if cell in frame.streams:  # it advances once, whichever devices draw
+            return
         if extra := _jax.varying_axes(value.aval) - self.split_over:
             refuse_per_device(cell, frame.in_order(extra), frame.advice_on_draws(extra))
         shared = frame.in_order(set(frame.axes) - self.split_over)

@@ -20,6 +20,7 @@ from statevar.errors import TraceError
 from statevar.graph.callables import Function, function_name
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
+from statevar.state.terms import note_raw_mapping
 from statevar.state.variable import Variable
 from statevar.transforms.jit import jit
 from statevar.transforms.pure import run_purely
@@ -60,6 +61,7 @@ def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.ex
         else:
             program = functools.partial(run_purely, staged, target, None)
             types = {path: _stored_type(member) for path, member in variables(target).items()}
+            note_raw_mapping(variables(target).values(), types)
             args = args if _starts_with_values(fn, types, args, kwargs) else (types, *args)
         jitted = jax.jit(named(program, function_name(fn)))
         return jax.export.export(jitted, **options)(*args, **kwargs)

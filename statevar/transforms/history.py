@@ -45,7 +45,8 @@ def recorded(target: Target, every: int) -> Record:
             raise TypeError(
                 "record takes variables, views, modules and containers of them, or in a dict also "
                 f"functions of no arguments, but got {type(item).__name__}. Pass the variable "
-                "itself, not its .value. For anything that is computed from it, write as in "
+                "itself, not its .value, or for a part of it an sv.VariableView. For anything that "
+                "is computed from it, write as in "
                 "record={'mean': lambda: v.mean()}."
             )
         functions[".".join(map(str, visit.keys()))], count = item, count + 1

@@ -20,7 +20,7 @@ from statevar.cells.frames import Frame
 from statevar.cells.watch_state import next_serial
 from statevar.engine.arguments import Split
 from statevar.engine.blueprint import take_apart
-from statevar.engine.capture import commit, read_all
+from statevar.engine.capture import chosen_by, commit, read_all
 from statevar.engine.carry import Carry, like
 from statevar.engine.changes import change_modes, refuse_mode_changes
 from statevar.engine.lanes import (
@@ -395,8 +395,8 @@ def _staged_while(test: Function, advance: Function, init: PyTree, going: object
 
     start: PyTree = going, list(state.values()), carry.arrays
     with jax.disable_jit(False):
-        _, final, arrays = jax.lax.while_loop(lambda loop: loop[0], one_pass, start)
-    commit(dict(zip(carried, final, strict=True)))
+        going, final, arrays = jax.lax.while_loop(lambda loop: loop[0], one_pass, start)
+    commit(dict(zip(carried, chosen_by(going, final), strict=True)))
     return carry.final(arrays)
 
 

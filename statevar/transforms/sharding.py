@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterable, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -243,19 +243,42 @@ def _on_one_device(
     for cell in staged.reads:
         if cell in frame.streams and frame.rng_axes:
             advanced[cell], local[cell] = fork(local[cell], jax.lax.axis_index(frame.rng_axes))
+        elif cell in frame.streams:  # all draw from the stream itself, so its next keys are spent
+            _, advanced[cell] = fork(local[cell], jax.numpy.int32(0))
     writes, outputs = staged(local, arrays)
     for cell in frame.streams & writes.keys():
-        if not frame.check_vma and not _follows_from_its_old_value(cell, staged):
-            raise TraceError(f"Cannot seed {cell} with check_vma=False. Seed it before the call.")
-        if not frame.check_vma or _jax.varying_axes(jax.typeof(writes[cell])):
-            if cell not in advanced and frame.check_vma:  # each device gave it another seed
-                refuse_per_device(cell, frame.axes)
-            writes[cell] = advanced.get(cell, writes[cell])
+        if frame.check_vma:
+            may_differ = bool(_jax.varying_axes(jax.typeof(writes[cell])))
+        else:
+            sources = _sources_of_write(cell, staged)
+            if cell not in sources.cells:
+                raise TraceError(
+                    f"Cannot seed {cell} with check_vma=False. Seed it before the call."
+                )
+            may_differ = bool(frame.rng_axes) or sources.has_branches
+        if may_differ and cell not in advanced:  # each device gave it another seed
+            refuse_per_device(cell, frame.axes)
+        if may_differ:
+            writes[cell] = advanced[cell]
     return list(writes.values()), outputs
 
 
-def _follows_from_its_old_value(cell: Cell, staged: Staged) -> bool:
+class _Sources(NamedTuple):
+    cells: set[Cell]
+    #: Whether a branch or a loop lies on the way, which devices may take differently.
+    has_branches: bool
+
+
+def _sources_of_write(cell: Cell, staged: Staged) -> _Sources:
     jaxpr = staged.jaxpr
-    live, _ = jaxprs.needed_for(jaxpr, [jaxpr.outvars[staged.writes.index(cell)]])
+    live, needed = jaxprs.needed_for(jaxpr, [jaxpr.outvars[staged.writes.index(cell)]])
     inputs = zip(staged.closure, jaxpr.invars, strict=False)
-    return any(item is cell and jaxprs.identity(var) in live for item, var in inputs)
+    cells = {
+        item for item, var in inputs if isinstance(item, Cell) and jaxprs.identity(var) in live
+    }
+    return _Sources(cells, any(map(_has_branches, needed)))
+
+
+def _has_branches(equation: _jax.Equation) -> bool:
+    inner = (each for body in jaxprs.bodies(equation) for each in body.eqns)
+    return jaxprs.primitive_name(equation) in ("cond", "while") or any(map(_has_branches, inner))

@@ -114,3 +114,63 @@ def test_scipy():
     f.assign(minimum(f, start))
     assert_allclose([model.rate, model.size], minimum(by_hand, np.ones(2)), rtol=1e-4)
     assert_allclose([model.rate, model.size], [1.5, 2], rtol=1e-3)
+
+
+class Driven(sv.Module):
+    def __init__(self):
+        self.rate, self.drive = sv.TrainVar(1.0), sv.Parameter(0.1)
+
+    def __call__(self, t, y):
+        return self.drive - self.rate * y
+
+
+def backsolved(field, args):
+    term, adjoint = diffrax.ODETerm(field), diffrax.BacksolveAdjoint()
+    return diffrax.diffeqsolve(term, diffrax.Euler(), 0.0, 1.0, 0.1, 1.0, args, adjoint=adjoint).ys[
+        0
+    ]
+
+
+def steady_state(field, args):
+    return diffrax.diffeqsolve(
+        diffrax.ODETerm(field),
+        diffrax.Euler(),
+        *(0.0, jnp.inf, 0.5, 1.0, args),
+        event=diffrax.Event(diffrax.steady_state_event(1e-6, 1e-6, jnp.linalg.norm)),
+        adjoint=diffrax.ImplicitAdjoint(),
+    ).ys[0]
+
+
+@pytest.mark.parametrize("solve", [backsolved, steady_state])
+def test_adjoints_through_as_function_follow_the_parameters(solve):
+    model = Driven()
+
+    def loss():
+        f, params = sv.as_function(model, model)
+        return solve(lambda t, y, params: f(params, t, y), params) ** 2
+
+    def by_hand(rate, drive):
+        return solve(lambda t, y, args: args[1] - args[0] * y, (rate, drive)) ** 2
+
+    ours, theirs = sv.jit(sv.grad(loss, wrt=model)), jax.jit(jax.grad(by_hand))
+    for model.rate, model.drive in [(1.0, 0.1), (1.5, 2.0)]:
+        assert_allclose(ours()["rate"], theirs(model.rate.value, model.drive.value), rtol=1e-4)
+
+
+def test_an_adjoint_that_reads_variables_names_as_function():
+    model = Driven()
+    for field, args in [(lambda t, y, m: m(t, y), model), (lambda t, y, k: -k * y, model.rate)]:
+        with pytest.raises(sv.TraceError, match=r"sv\.as_function"):
+            sv.jit(sv.grad(lambda: backsolved(field, args), wrt=model))()  # noqa: B023
+
+
+def test_an_attribute_that_plain_jax_has_traced_does_not_go_stale_in_silence():
+    model = sv.Module()
+    model.rate = 1.0
+    jax.jit(lambda y: model.rate * y)(1.0)
+    model.rate = 2.0  # that function is gone, so nothing is stale
+    kept = jax.jit(lambda y: model.rate * y)
+    kept(1.0)
+    model.rate, model.other = 2.0, 0.0
+    with pytest.warns(sv.StateWarning, match=r"Module\.rate has changed.*sv\.jit"):
+        model.rate = 3.0

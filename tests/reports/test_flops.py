@@ -52,3 +52,37 @@ def test_special_variables_are_shown(capsys):
     for part in ("20 (frozen)", "20 (partly frozen)", "of which 36 are frozen", "voltage: in mV"):
         assert part in text
     assert "rate: positive(lower=0.0), prior Gamma" in text and "BCOO of data, indices" in text
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda a: jax.lax.linalg.cholesky(a, symmetrize_input=False), 200**3 / 3),
+        (jnp.linalg.qr, 8 * 200**3 / 3),
+        (jnp.linalg.eigh, 9 * 200**3),
+        (jnp.linalg.svd, 21 * 200**3),
+        (lambda a: jnp.linalg.solve(a, a[0]), 2 * 200**3 / 3),
+        (jnp.fft.fft2, 5 * 200**2 * 15.29),
+    ],
+)
+def test_decompositions_have_the_textbook_counts(function, expected):
+    found = sv.summary(Net(lambda _, a: function(a)), spec(200, 200))
+    assert found.total_flops == pytest.approx(expected, rel=0.05) and not found.uncounted
+
+
+def test_what_cannot_be_counted_is_marked():
+    def on_host(x):
+        return jax.pure_callback(abs, x, x)
+
+    found = sv.summary(Net(lambda _, x: on_host(x)), spec(2, 4))
+    assert (found.total_flops, found.uncounted) == (None, ("pure_callback",))
+    found = sv.summary(Net(lambda m, x: on_host(m.a(x)), a=Linear(4, 4)), spec(2, 4))
+    assert f"Total FLOPs: {DENSE} + ?" in str(found) and "pure_callback" in str(found)
+
+
+def test_everyday_functions_are_all_counted():
+    def forward(_, x):
+        slope = jax.grad(lambda x: jnp.tanh(x).sum())(x)
+        return jnp.einsum("ij,kj", x, slope), jnp.nonzero(x, size=2), jnp.ldexp(x, 2)
+
+    assert sv.summary(Net(forward), spec(2, 4)).uncounted == ()

@@ -367,7 +367,7 @@ def test_bad_arguments():
     with pytest.raises(TypeError, match="method="):
         sv.summary(Neurons(), X)
     with pytest.raises(TypeError, match="ShapeDtypeStruct"):
-        sv.summary(Linear(4, 4), (2, 4))
+        sv.summary(Linear(4, 4), (2, 5))
 
 
 def test_weights_that_the_model_has_no_path_to_are_not_left_out_silently():

@@ -15,7 +15,7 @@ import treescope
 from flax import nnx
 
 import statevar as sv
-from tests.table.kinds import MESH, Kind, Model, advanced, as_numbers, is_float, score
+from tests.table.kinds import CHOLESKY, MESH, Kind, Model, advanced, as_numbers, is_float, score
 
 
 @dataclasses.dataclass
@@ -235,6 +235,26 @@ def through_as_function(case):
     same(case.variable.value, case.value)
 
 
+def in_own_terms(case):
+    own, other = sv.constrained(case.model), sv.constrained(case.other_model())
+    with sv.temporarily(own, other.dict_data()):
+        same(case.variable.value, advanced(case.value))
+    holds(case, case.variable, case.value)
+    own.assign(other.dict_data())
+    same(case.variable.value, advanced(case.value))
+    if not isinstance(case.variable, sv.VariableView):
+        same(*own.dict_data().values(), advanced(case.value))
+
+
+def gradient_in_own_terms(case):
+    ours = sv.grad(case.step, wrt=sv.constrained(case.variable))()
+    expected = jax.grad(score, allow_int=True)(case.value)
+    if case.kind.bijector() is CHOLESKY:  # the zeros above its diagonal cannot vary
+        expected = jnp.tril(expected)
+    same(floats(ours), floats(expected))
+    same(case.variable.value, advanced(case.value))
+
+
 def jvp(case):
     tangent = sv.grad(lambda: score(case.variable.value), wrt=case.variable)()
     _, slope = sv.jvp(case.step, (case.variable,), (tangent,))
@@ -340,7 +360,7 @@ def log_prior(case):
     for variable in sv.variables(case.model).values():
         variable.prior = Prior()
     (origin,) = sv.variables(case.model).values()
-    same(sv.log_prior(case.model), score(origin.value))
+    same(sv.log_prior(case.model), score(jax.device_put(origin.value, jax.memory.Space.Device)))
     same(case.variable.value, case.value)
 
 
@@ -508,6 +528,8 @@ OPERATIONS = {
     "vjp": derivative(lambda f, v: sv.vjp(f, v)[1](jnp.ones(()))),
     "jvp": jvp,
     "as_function": through_as_function,
+    "grad, constrained": gradient_in_own_terms,
+    "constrained": in_own_terms,
     "map_values": map_values,
     "stack_modules": stacked(lambda case: sv.stack_modules([case.model, case.other_model()])),
     "stacked by vmap": stacked(stack_by_vmap),

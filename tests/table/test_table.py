@@ -20,7 +20,13 @@ from tests.table.operations import OPERATIONS, Case
 DERIVATIVES = ["grad*", "jacfwd", "jvp"]
 MAPPINGS = ["vmap, axis*", "vmap, both axes", "vmap, mapped=", "vmap of a jit", "for_loop*"]
 #: All others need the variable's value.
-WITHOUT_A_VALUE = ["eval_shape", "map_values", "temporarily", "temporarily in plain JAX"]
+WITHOUT_A_VALUE = [
+    "constrained",
+    "eval_shape",
+    "map_values",
+    "temporarily",
+    "temporarily in plain JAX",
+]
 WITHOUT_A_VALUE += ["stacked by vmap", "stack, assign", "deepcopy", "clone", "pickle", "pytree"]
 WITHOUT_A_VALUE += ["checkpoint", "checkpoint, not packed", "Checkpointer", "safetensors"]
 WITHOUT_A_VALUE += ["restore from a dict", "stats", "summary", "plot", "repr"]
@@ -36,6 +42,9 @@ REFUSED = [
     (["view"], ["temporarily in plain JAX"], "would let JAX freeze its value"),
     (["int4"], ["safetensors"], "safetensors cannot hold"),
 ]
+
+#: Outside transforms, `.value` is the array on the host, which JAX does not mix with others.
+REFUSED_BY_JAX = [("offloaded", "eager"), ("offloaded", "capture")]
 
 _NAMES_THE_VARIABLE = re.compile(
     r"'state\.[\w.]+'|'(\w+\.)*(v|origin|layer|kernel)(\.\w+)?'|made at \S*kinds\.py"
@@ -81,7 +90,10 @@ def test_cell(bits, operation, kind, folder):
     value = KINDS[kind].value()
     case = Case(KINDS[kind], value, KINDS[kind].model(value), folder)
     reason = reason_for(kind, operation)
-    if reason is None:
+    if (kind, operation) in REFUSED_BY_JAX:
+        with pytest.raises(ValueError, match="memory_space"):
+            OPERATIONS[operation](case)
+    elif reason is None:
         before = placement(case.variable)
         OPERATIONS[operation](case)
         if kind in PLACED and operation != "shard":

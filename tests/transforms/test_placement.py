@@ -1,5 +1,6 @@
 """Specs, host memory, and how an optimizer's state follows its parameters."""
 
+import contextlib
 import copy
 
 import jax
@@ -346,3 +347,63 @@ def test_plain_shard_map_may_read_variables_inside_jit():
         scaled(x)
     with pytest.raises(sv.TraceError, match="Writing"):
         sv.jit(jax.shard_map(lambda x: w.update(1.0) or x, **specs))(x)
+
+
+def test_a_flax_layer_and_a_stream_work_from_the_host(mesh):  # noqa: F811
+    def run(**options):
+        layer = sv.from_nnx(nnx.Linear(8, 4, rngs=nnx.Rngs(0)))
+        rng = sv.RandomState(0)
+        sv.shard([layer, rng], mesh, **options)
+        with using(mesh):
+            result = sv.jit(lambda: sv.vmap(lambda x: layer(x) + rng.normal())(X))()
+        return result, place(layer.kernel)[1], place(rng)[1]
+
+    (ours, *kinds), (expected, *_) = run(memory_kind=HOST), run()
+    assert kinds == [HOST, HOST]
+    assert_array_equal(ours, expected)
+
+
+@pytest.mark.parametrize("transformation", [optax.adam(0.1), optax.scale_by_lbfgs(2)])
+def test_state_that_is_split_otherwise_than_its_parameter(mesh, transformation):  # noqa: F811
+    def trained(is_placed):
+        w = sv.TrainVar(X)
+        with using(mesh) if is_placed else contextlib.nullcontext():
+            if is_placed:
+                sv.shard(w, mesh, specs={sv.TrainVar: P(None, "model")})
+            optimizer = sv.Optimizer(w, transformation)
+            if is_placed:
+                sv.shard(optimizer, mesh, specs=zero)
+            step = sv.jit(lambda: optimizer.minimize(lambda: (w**2).sum()))
+            step(), step()
+        return w.value
+
+    def zero(path, variable):
+        return P("data", "model") if ".mu." in path else None
+
+    assert_allclose(trained(True), trained(False), rtol=1e-4, atol=1e-5)
+
+
+def test_state_that_was_placed_itself_stays_although_it_was_split_alike():
+    model = sv.shard(Mlp(), AUTO, {"hidden": "model"})
+    optimizer = sv.shard(sv.Optimizer(model, optax.adam(0.1)), AUTO, {"hidden": "model"})
+    sv.shard(model, AUTO, {})
+    assert (place(model.up)[0], place(moment(optimizer))[0]) == ((8, 16), (8, 4))
+
+
+def test_moving_to_the_host_inside_jit_keeps_the_split(mesh):  # noqa: F811
+    def make():
+        model = sv.shard(Mlp(), mesh, {"hidden": "model"})
+        return sv.shard(sv.Optimizer(model, optax.adam(0.1)), mesh, memory_kind=HOST)
+
+    assert place(moment(sv.jit(make)())) == ((8, 4), HOST)
+
+
+def test_outside_transforms_the_value_stays_on_the_host_and_operators_fetch_it():
+    w = sv.shard(sv.TrainVar(X), AUTO, memory_kind=HOST)
+    optimizer = sv.Optimizer(w, optax.sgd(0.5, momentum=0.9))
+    assert_allclose(jnp.dot(X.T, w) + (w.T @ X), 2 * X.T @ X, rtol=1e-4, atol=1e-4)
+    w += jnp.ones_like(X)
+    w[0] = w[1] * X[0] ** 0
+    optimizer.update(jnp.full_like(X, 2))
+    assert w.value.sharding.memory_kind == HOST
+    assert_allclose(w.value, X[[1, *range(1, 16)]], atol=1e-6)

@@ -329,7 +329,9 @@ def follows_the_change(case, transform):
     call = TRANSFORMS[transform](scope["f"])
     before = [call() for _ in range(3)]
     assert_allclose(before, scope["f"](1.0))
-    exec(change, scope)
+    is_stale_in_jax = case == "under lax.scan"  # since the call just above
+    with pytest.warns(sv.StateWarning) if is_stale_in_jax else contextlib.nullcontext():
+        exec(change, scope)
     got = call()
     if case.startswith("under"):  # plain JAX would give its own old trace
         jax.clear_caches()

@@ -113,3 +113,23 @@ def test_return_value(name):
     assert_allclose(jax.tree.leaves(derivative)[0], expected)
     assert (value["y"].tolist(), aux, calls) == ((XS**2).tolist(), "aux", 1)
     assert getattr(sv, name)(jnp.sin, return_value=True)(0.0) == (1, 0)
+
+
+@pytest.mark.parametrize("every", [1, 3, 9])
+@pytest.mark.parametrize("wrap", [lambda f: f, sv.jit, jax.disable_jit()])
+def test_functions_are_evaluated_at_the_recorded_steps_only(every, wrap):
+    voltages, evaluations = sv.Variable(jnp.array([0.0, 2.0])), sv.Variable(0.0)
+
+    def mean():
+        evaluations.value += 1
+        return voltages.mean()
+
+    def simulate():
+        record = {"mean": mean, "all": voltages}
+        return sv.for_loop(
+            lambda x: voltages.update(voltages + x), jnp.ones(7), record=record, every=every
+        )[1]
+
+    history, steps = wrap(simulate)(), np.arange(every, 8, every)
+    assert history["mean"].tolist() == history["all"].mean(1).tolist() == (steps + 1).tolist()
+    assert evaluations == len(steps)

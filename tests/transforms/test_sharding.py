@@ -219,3 +219,35 @@ def test_a_nested_shard_map_takes_values_and_refuses_variables(mesh):
         assert_allclose(outer(lambda: nested(total, table.value))(), start.sum(1))
         with pytest.raises(sv.TraceError, match="within another"):
             outer(lambda: nested(lambda: total(table)))()
+
+
+@pytest.mark.parametrize(
+    "on_some_devices",
+    [
+        lambda row, act: sv.cond(row == 0, act, lambda: None),
+        lambda row, act: sv.switch(row, [act, lambda: None]),
+        lambda row, act: sv.fori_loop(0, row, lambda *_: act(), None),
+    ],
+)
+def test_a_write_that_only_some_devices_reach_never_splits_a_replica(mesh, on_some_devices):
+    count, rng = sv.shard([sv.Variable(0.0), sv.RandomState(0)], mesh)
+    by_row = sv.shard(sv.Variable(2, axis_names=("data",)), mesh)
+
+    def run(act, **options):
+        def body():
+            on_some_devices(jax.lax.axis_index("data"), lambda: (act(), None)[1])
+
+        with using(mesh):
+            sv.shard_map(body, mesh=mesh, out_specs=None, **options)()
+
+    with pytest.raises(sv.TraceError, match="different value on each device"):
+        run(lambda: count.update(count + 1))
+    run(lambda: by_row.update(by_row + 1))
+    assert sorted(by_row.tolist()) == [0, 1]
+    seen = {(0, 0)}
+    for options in ({"rng_axes": "model"}, {"rng_axes": ()}, {"rng_axes": (), "check_vma": False}):
+        run(rng.normal, **options)
+        shards = jax.random.key_data(rng.value).addressable_shards
+        (key,) = {tuple(shard.data.tolist()) for shard in shards}
+        assert key not in seen
+        seen.add(key)

@@ -27,7 +27,9 @@ _DERIVATIVES = {
     "vjp": "grad",
 }
 _REPORTS = os.path.dirname(__file__)
-_OUR_DERIVATIVES = os.path.join("statevar", "transforms", "autodiff.py")
+_OUR_DERIVATIVES = tuple(
+    os.path.join("statevar", "transforms", name) for name in ("autodiff.py", "differentiation.py")
+)
 
 
 @dataclasses.dataclass(frozen=True)
