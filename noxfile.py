@@ -102,10 +102,12 @@ def layers(session: nox.Session) -> None:
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """mypy on the source, and on a user's script that relies on the decorators' types."""
-    session.install("-e", ".", "mypy", "types-PyYAML", "types-tqdm")
+    """mypy on the source. mypy and pyright on a user's correct code, and on their mistakes."""
+    session.install("-e", ".", "mypy", "pyright[nodejs]", "types-PyYAML", "types-tqdm")
     session.run("mypy")
-    session.run("mypy", "--warn-unused-ignores", "--follow-imports=silent", "examples/typed.py")
+    users_code = "tests/typing/valid.py", "tests/typing/mistakes.py", "--explicit-package-bases"
+    session.run("mypy", "--warn-unused-ignores", "--follow-imports=silent", *users_code)
+    session.run("pyright", "--project", "tests/typing")
 
 
 @nox.session

@@ -55,6 +55,7 @@ from statevar.transforms.sharding import shard_map
 from statevar.transforms.staging import checkify, eval_shape, make_jaxpr, remat
 
 if TYPE_CHECKING:
+    from statevar import typing as typing
     from statevar.checkpoints.checkpointer import Checkpointer
     from statevar.checkpoints.exporting import save_safetensors
     from statevar.checkpoints.save_restore import load_arrays, restore, save
@@ -68,7 +69,7 @@ if TYPE_CHECKING:
     from statevar.reports.statistics import stats
     from statevar.reports.summary import print_summary, summary
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # These load on first use, since they bring in TensorStore, Flax, Optax or a renderer.
 _LAZY = {
@@ -180,10 +181,12 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "typing":
+            return importlib.import_module("statevar.typing")
         if name not in _LAZY:
             raise AttributeError(f"module 'statevar' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"statevar.{_LAZY[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        return [*__all__, "__version__", "typing"]

@@ -85,6 +85,17 @@ sys.modules.update({f"statevar.{path}": _MovedModule(f"statevar.{path}") for pat
 def unpickle(version: int, kind: str, /, *parts: Any) -> Any:
     """What pickles call to make statevar's objects again. Programs have no need to call it.
 
+    Args:
+        version: The version of the pickle's format.
+        kind: Which sort of object to make.
+        *parts: What it is made from.
+
+    Returns:
+        The object.
+
+    Raises:
+        pickle.UnpicklingError: If a newer statevar wrote the pickle.
+
     Examples:
         >>> import pickle
         >>> stored = pickle.dumps(sv.Variable(1.0))

@@ -40,6 +40,7 @@ def public_api():
             is_ours = getattr(item, "__qualname__", name).startswith(value.__name__)
             if not member.startswith("_") and is_ours:
                 yield f"{name}.{member}{signature(item) if inspect.isfunction(item) else ''}"
+    yield from (f"typing.{name}" for name in sv.typing.__all__)
 
 
 def test_public_names_and_signatures_are_pinned():
@@ -126,3 +127,20 @@ def test_a_jax_that_is_not_as_assumed_is_refused_at_first_use(name, monkeypatch)
 def test_the_first_use_may_be_under_any_transform(around):
     assumptions.check_assumptions.cache_clear()
     assert around(lambda x: sv.Variable(x) * 1)(1.0) == 1
+
+
+FUNCTIONS = {name: item for name in sv.__all__ if inspect.isfunction(item := getattr(sv, name))}
+METHODS = [
+    sv.Checkpointer.save,
+    sv.Checkpointer.restore,
+    sv.Optimizer.update,
+    sv.Optimizer.minimize,
+]
+
+
+@pytest.mark.parametrize("function", [*FUNCTIONS.values(), *METHODS], ids=lambda f: f.__qualname__)
+def test_a_docstring_has_every_argument_and_the_result(function):
+    found, text = inspect.signature(function), inspect.getdoc(function)
+    listed = re.findall(r"^    \**(\w+): ", text.partition("Args:")[2].split("\n\n")[0], re.M)
+    assert listed == [name for name in found.parameters if name != "self"]
+    assert ("Returns:" in text) == (found.return_annotation not in ("None", "Iterator[None]"))

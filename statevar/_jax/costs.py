@@ -16,8 +16,8 @@ from statevar._jax.jaxprs import ELEMENTWISE, Equation, Jaxpr, bodies, shape_of
 
 _ARITHMETIC = (ELEMENTWISE - {"convert_element_type"}) | set(
     """acos acosh asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt clamp conj cosh digamma erf
-    erf_inv erfc exp2 igamma igammac is_finite le_to lgamma lt_to nextafter one_minus_square polygamma
-    regularized_incomplete_beta round sinh tan xor zeta""".split()  # noqa: SIM905
+    erf_inv erfc exp2 igamma igammac is_finite le_to lgamma lt_to nextafter one_minus_square
+    polygamma regularized_incomplete_beta round sinh tan xor zeta""".split()  # noqa: SIM905
 )
 #: They move, convert, order or label data, or work on bits.
 _FREE = frozenset(

@@ -212,6 +212,12 @@ class Checkpointer:
 
         Returns:
             Whether this step is being saved.
+
+        Raises:
+            CheckpointError: If the step is not past the latest, or the previous save failed.
+                Replacing a step keeps its metrics and metadata unless you give new ones. It is
+                refused after a restore with `only`, `cast`, `convert`, a `rename` function or
+                unexpected paths, since stored values would be lost.
         """
         step = _count("step", step, 0)
         is_due = force or step % self._every == 0
@@ -281,15 +287,26 @@ class Checkpointer:
         skip_mismatched: bool = False,
         restack: bool = False,
     ) -> int | None:
-        """Assign a step's values to the target. The keywords are those of `sv.restore`.
+        """Assign a step's values to the target.
 
-        If later steps exist, the next save moves them to `set_aside` in the run's folder.
+        If later steps exist, the next save moves them to `set_aside/1`, `set_aside/2` and so on in
+        the run's folder, where they are never pruned.
 
         Args:
-            step: By default the latest; damaged ones are passed over with a warning.
+            step: By default the latest. Damaged ones are then passed over with a warning.
+            only: A filter for the variables to restore.
+            rename: From stored path prefixes to the target's, as in `sv.restore`.
+            strict: Whether missing and unexpected paths are errors.
+            cast: Whether to convert stored values to the variables' dtypes.
+            convert: `convert(path, array)` returns the array to assign.
+            skip_mismatched: Whether to leave a variable of another shape as it is.
+            restack: Whether separate layers may fill stacked ones, and the reverse.
 
         Returns:
             The step, or None if the run has none yet.
+
+        Raises:
+            CheckpointError: If no step is good, or the values do not fit. No variable has changed.
         """
         options = Options(only, rename, strict, cast, convert, skip_mismatched, restack)
         with between_steps("restore"):

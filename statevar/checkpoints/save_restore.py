@@ -77,6 +77,14 @@ def save(
 
     Under `jax.distributed`, every process must call this.
 
+    Values come back bit for bit, in every JAX dtype. A tied variable is stored once, and answers to
+    each of its paths. Only variables are stored: a plain array that is listed in the target is an
+    error, any other object there gives a warning, and an array that is a module's attribute is
+    taken for a constant. Arrays and tuples in `metadata` come back as lists.
+
+    A path may be relative, start with `~`, be a link, or be an `s3://` or `gs://` URL. Its names
+    must be UTF-8 with no backslash, and may not end in `.__lock`.
+
     Args:
         path: The folder to make, with its parents.
         target: A variable, a module, or any list, tuple or dict of them.
@@ -106,7 +114,7 @@ def save(
 
 def restore(
     path: PathLike | Mapping[str, Any] | None = None,
-    target: Target = None,
+    target: Target | None = None,
     *,
     only: Filter | None = None,
     rename: Rename | None = None,
@@ -120,6 +128,12 @@ def restore(
     """Assign stored values to the variables of `target`, all of them or none.
 
     Each variable keeps its sharding. Under `jax.distributed`, every process must call this.
+
+    An error lists up to 40 paths of each kind that do not fit. With `only`, a stored path that the
+    target lacks is unexpected if a glob or class in the filter covers it. In `rename`, a prefix
+    ends at a dot, `""` adds or strips one, and a prefix or function that changes nothing is an
+    error. With `cast`, a value outside the new dtype's range is an error, and 64-bit integers that
+    fit need no cast. If two stored arrays lead to one variable, they must be equal.
 
     Args:
         path: A checkpoint, a run's folder (its latest step), an Orbax checkpoint, a `.safetensors`
@@ -155,7 +169,7 @@ def restore(
         ['new'] 1.0
     """
     given = source if path is None else path
-    if given is None or (path is not None and source is not None):
+    if given is None or target is None or (path is not None and source is not None):
         raise TypeError("sv.restore needs one path or mapping, and then the target.")
     options = matching.Options(only, rename, strict, cast, convert, skip_mismatched, restack)
     return restore_with(options, given, target)
@@ -219,6 +233,15 @@ def load_arrays(path: PathLike) -> dict[str, np.ndarray]:
     """Every array of anything that `restore` reads, by path, with no model.
 
     A tied variable appears once. Typed keys come as their `uint32` data.
+
+    Args:
+        path: A checkpoint, a run's folder, or a file of another tool's.
+
+    Returns:
+        A dict from paths to NumPy arrays. Those of constrained variables are raw.
+
+    Raises:
+        CheckpointError: If it is missing, damaged or of an unknown format.
 
     Examples:
         >>> sv.save("checkpoint", {"w": sv.TrainVar((2,))})

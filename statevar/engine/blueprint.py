@@ -231,8 +231,8 @@ class Planner:
     def _any(self, obj: Any) -> Planning:
         if isinstance(obj, _jax.Tracer):
             self.loose[len(self.arrays)] = (
-                f"its attribute {self._attribute} holds a plain array that may differ by lane or "
-                f"step. {self._advice}"
+                f"its attribute {self._attribute} holds a plain array that may differ by example "
+                f"or step. {self._advice}"
             )
             return self.array(obj)
         if id(obj) in self._planned:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import jax
 
@@ -15,7 +16,6 @@ from statevar.cells.frames import Frame
 from statevar.engine.nnx_records import is_nnx
 from statevar.errors import MismatchError, ShapeError, StateError, TraceError
 from statevar.graph.filters import variables
-from statevar.graph.paths import Target
 from statevar.state.containers import VarDict, VarList
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
@@ -24,7 +24,7 @@ from statevar.state.variable import Variable
 from statevar.state.view import VariableView
 
 
-def splittable_variables(target: Target) -> list[Variable]:
+def splittable_variables(target: Any) -> list[Variable]:
     """Those of `target`, but for single random streams, which lanes and steps draw from."""
     for leaf in jax.tree.leaves(target, is_leaf=lambda x: isinstance(x, Variable | Module)):
         if isinstance(leaf, VariableView):
@@ -128,8 +128,8 @@ def _from_the_front(variable: Variable, shape: tuple[int, ...], axis: int) -> in
     if not -len(shape) <= axis < len(shape):
         raise ShapeError(
             f"Cannot map {variable._subject} of shape {shape} over axis {axis}. To share a module "
-            "between lanes or steps, close over it or give it None in in_axes, and leave it out of "
-            "mapped=."
+            "between examples or steps, close over it or give it None in in_axes, and leave it out "
+            "of mapped=."
         )
     return axis % len(shape)
 

@@ -26,6 +26,9 @@ Test: TypeAlias = Callable[[Any], bool | None]
 class Not:
     """A filter that selects what another does not.
 
+    Args:
+        filter: Any filter that `variables` takes.
+
     Examples:
         >>> model = {"body": sv.TrainVar(1.0), "head": sv.TrainVar(1.0)}
         >>> list(sv.variables(model, sv.Not("head")))
@@ -45,12 +48,27 @@ Filter: TypeAlias = type | str | Callable[[str, Any], bool] | Not | tuple[Any, .
 def variables(target: Target, *filters: Filter) -> VariableStack:
     """The variables of `target`, keyed by path, each once and in a stable order.
 
+    A shared variable appears once, under its shortest path, and the alphabetically first of those.
+    Links to parents are followed, and so are a view's origin and variables among a variable's
+    attributes. A target that is itself a variable has the path `value`. A key is quoted only if it
+    would be ambiguous beside its siblings.
+
+    A glob must match the whole path. In a model with many cross-links, filters try at most the 256
+    shortest paths to each module, and none that is more than 6 steps longer than the shortest.
+
     Args:
         target: A variable, a module, or any list, tuple or dict of them.
         *filters: All must match. Each is a class, a glob on the path (`*` crosses dots), a
             predicate `(path, variable)`, `Not` of a filter, or a tuple meaning any of these. The
             class of a layer selects the variables below it. Flax's classes and NNX's filters
             work too. A shared variable matches by any of its paths.
+
+    Returns:
+        A dict from paths to variables, in natural order, so `blocks.2` comes before `blocks.10`.
+        Its method `dict_data` gives the values, and `assign` sets them.
+
+    Raises:
+        TypeError: If the target or a filter is of another kind.
 
     Examples:
         >>> model = sv.Module()

@@ -9,7 +9,7 @@ import collections
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from statevar.cells.watch import note_read
@@ -19,13 +19,13 @@ from statevar.graph.hidden import warn_if_it_hides_state, warn_of_state_on_class
 from statevar.state.assignment import warn_if_items_were_replaced
 from statevar.state.module import Module
 from statevar.state.stack import VariableStack
-from statevar.state.terms import unmarked
+from statevar.state.terms import Marked, unmarked
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
 from statevar.state.walk import NODES, contents
 
 #: A variable, a module, or any list, tuple or dict of them.
-Target: TypeAlias = Any
+Target: TypeAlias = Variable | Module | Marked | Sequence[Any] | Mapping[Any, Any]
 
 #: The path of a target that is itself a variable.
 ROOT_PATH = "value"
@@ -50,7 +50,7 @@ def natural_order(path: str) -> tuple[list[tuple[int, int | str]], str]:
     return [(0, int(part)) if _is_number(part) else (1, part) for part in parts], path
 
 
-def children(node: Target, opaque: list[object] | None = None) -> dict[str, Target]:
+def children(node: Any, opaque: list[object] | None = None) -> dict[str, Any]:
     """What a path can lead to from `node`, by the label of that step.
 
     Other objects that might hold state are added to `opaque`.
@@ -104,7 +104,7 @@ def _label_of_object(key: Any) -> str:
 
 class _Found(NamedTuple):
     path: str
-    node: Target
+    node: Any
     #: The first module on the way here, with its path.
     outermost: tuple[str, Module] | None = None
 
@@ -127,7 +127,7 @@ class Graph:
             )
         target = self._target = unmarked(target)
         #: By the id of each object: its children, and the length of its shortest path.
-        self._edges: dict[int, dict[str, Target]] = {}
+        self._edges: dict[int, dict[str, Any]] = {}
         self._depths: dict[int, int] = {}
         found: list[_Found] = []
         opaque: list[object] = []
@@ -177,7 +177,7 @@ class Graph:
         nodes = self._nodes_on(path)
         return nodes[-1] if nodes and _is_stored(nodes[-1]) else None
 
-    def node_at(self, path: str) -> Target:
+    def node_at(self, path: str) -> Any:
         """The module, container or variable that `path` leads to, or None."""
         return (self._nodes_on(path) or [None])[-1] if path else self._target
 
@@ -189,7 +189,7 @@ class Graph:
         """The first module on the variable's path, with its own path."""
         return self._outermost[id(variable)]
 
-    def _nodes_on(self, path: str) -> list[Target]:
+    def _nodes_on(self, path: str) -> list[Any]:
         """Empty if `path` leads nowhere."""
         nodes, label = [self._target], None
         for part in path.split("."):  # a label may itself have dots in it

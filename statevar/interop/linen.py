@@ -52,12 +52,21 @@ def from_linen(module: nn.Module, variables: Mapping[str, Any], *, rngs: Any = N
     Each collection is an attribute, so paths read `params.Dense_0.kernel`. Those in `params` are
     `TrainVar`s. The other collections are mutable in every call.
 
+    Assigning a tree of arrays to a collection assigns its variables, and an `sv.Variable` in such a
+    tree is shared. The names of `nn.Partitioned` become `axis_names`. `wrapped.apply(function,
+    *args)` calls `function(module, *args)` with the module bound, which reaches the submodules made
+    in `setup`. A stream advances only in a call that draws from it, and a call may bring others as
+    `rngs=`.
+
     Args:
         module: An unbound Linen module.
         variables: What `module.init` returned. Add an empty collection, such as `"cache": {}`, to
             let a later call create its variables.
         rngs: A seed, key or `RandomState` for each of Linen's streams, as in `{"dropout": 0}`, or
             one that all of them fall back to, as in `module.apply(..., rngs=key)`.
+
+    Returns:
+        A module that is called as `module.apply` is, but without the variables.
 
     Raises:
         StateError: If some state cannot be carried over. The message has its path.

@@ -30,9 +30,17 @@ def from_nnx(module: Any) -> Any:
     Each `nnx.Param` becomes a `TrainVar`, the key of each random stream a `RandomState`, and all
     other state a `Variable`. Each has its NNX class as `nnx_type`.
 
+    As with `nnx.clone`, the copy starts with the same arrays, so donating one side to `nnx.jit`
+    deletes those of both. Sharding annotations become `axis_names`. A class with its own `train` or
+    `eval` decides the flags of the layers below it. Paths through tuple keys, as in
+    `nnx.WeightNorm`, are spelled differently from those of `nnx.state`.
+
     Args:
         module: An NNX module, `nnx.Rngs`, or a list, tuple or dict of them, which keeps the
             weights tied between them. What `to_nnx` made comes back as its own class.
+
+    Returns:
+        The copy, in the containers in which the modules were given.
 
     Raises:
         StateError: If some state cannot be carried over. The message has its path.
@@ -57,6 +65,19 @@ def to_nnx(module: Module) -> Any:
 
     Each `TrainVar` becomes an `nnx.Param`. What `from_nnx` made comes back as its own class.
     To bring the values back: `sv.variables(module).assign(sv.variables(sv.from_nnx(copy)))`.
+
+    A module that came from `from_nnx`, and holds only NNX layers, goes back to its own NNX class. A
+    `RandomState` becomes a bare key, which `nnx.reseed` and `nnx.split_rngs` do not reach.
+    `nnx.view` sets the mode, by either `deterministic` or `use_running_average`.
+
+    Args:
+        module: The module. Set its attributes first, since those of the copy cannot change.
+
+    Returns:
+        The copy. It starts with the same arrays, so donating it deletes the module's too.
+
+    Raises:
+        StateError: If some state cannot be carried over. The message has its path.
 
     Examples:
         >>> from flax import nnx

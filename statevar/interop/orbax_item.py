@@ -9,15 +9,17 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 from collections.abc import Awaitable
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 from statevar.checkpoints.matching import Options
+from statevar.checkpoints.renaming import Convert, Rename
 from statevar.checkpoints.routes.through_orbax import orbax
 from statevar.checkpoints.save_restore import RestoreReport, load_arrays, restore_with
 from statevar.checkpoints.snapshot import Snapshot, between_steps
 from statevar.checkpoints.stores.locations import locate
 from statevar.checkpoints.team import Team
 from statevar.checkpoints.writer import Save
+from statevar.graph.filters import Filter
 from statevar.graph.paths import Graph, Target
 
 ocp = orbax()
@@ -45,7 +47,16 @@ class OrbaxItemHandler(ocp.AsyncCheckpointHandler):  # type: ignore[misc,name-de
         return ocp.StandardCheckpointHandler().metadata(directory)
 
 
-@ocp.args.register_with_handler(OrbaxItemHandler, for_save=True, for_restore=True)
+class _RestoreOptions(TypedDict, total=False):
+    only: Filter | None
+    rename: Rename | None
+    strict: bool
+    cast: bool
+    convert: Convert | None
+    skip_mismatched: bool
+    restack: bool
+
+
 class OrbaxItem(ocp.args.CheckpointArgs):  # type: ignore[misc,name-defined]
     """A target as one item of your own Orbax checkpoint, for saving and for restoring.
 
@@ -79,13 +90,16 @@ class OrbaxItem(ocp.args.CheckpointArgs):  # type: ignore[misc,name-defined]
     # Orbax's class is a dataclass with no fields, for which all instances would be equal.
     __eq__, __hash__ = object.__eq__, object.__hash__
 
-    def __init__(self, target: Target = None, **restore_options: Any) -> None:
+    def __init__(
+        self, target: Target | None = None, **restore_options: Unpack[_RestoreOptions]
+    ) -> None:
         known = [field.name for field in dataclasses.fields(Options)]
         if unknown := restore_options.keys() - known:
             raise TypeError(f"OrbaxItem has no option {min(unknown)}. Its options are {known}.")
         if target is not None:
             Graph(target)  # a wrong target fails here, not inside Orbax
-        self.target, self._options = target, Options(**restore_options)
+        self.target: Any = target
+        self._options = Options(**restore_options)
         self.report: RestoreReport | None = None
 
     def __repr__(self) -> str:
@@ -107,6 +121,10 @@ class OrbaxItem(ocp.args.CheckpointArgs):  # type: ignore[misc,name-defined]
     def _taken_now(self) -> _PendingItem:
         with between_steps("save"):
             return _PendingItem(Snapshot(self.target, copy=True), Team())
+
+
+# As a decorator, this would hide the class from type checkers.
+ocp.args.register_with_handler(OrbaxItemHandler, for_save=True, for_restore=True)(OrbaxItem)
 
 
 @dataclasses.dataclass

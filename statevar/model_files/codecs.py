@@ -58,6 +58,9 @@ def register_codec(codec: T) -> T:
     Args:
         codec: A codec, or a codec class that takes no arguments, so this works as a decorator.
 
+    Returns:
+        `codec`.
+
     Examples:
         >>> from decimal import Decimal
         >>> @sv.register_codec

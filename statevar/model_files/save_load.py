@@ -51,6 +51,9 @@ def describe(model: Any, *, codecs: Iterable[Codec] = ()) -> dict[str, Any]:
         model: A module, or anything else that a model file can hold. It may be abstract.
         codecs: Asked before the registered and the built-in ones.
 
+    Returns:
+        Nested dicts and lists.
+
     Raises:
         CheckpointError: If part of the model cannot be stored.
 
@@ -155,6 +158,9 @@ def load_model(path: PathLike, *, allow: Any = (), codecs: Iterable[Codec] = ())
         allow: What else the file may name: classes, functions, modules, or the dotted names of any
             of them, which are imported. A dict maps stored names to what they mean now.
         codecs: Used before the registered ones.
+
+    Returns:
+        The model. Its variables are not sharded.
 
     Raises:
         CheckpointError: If the file is damaged, has a mistake, or names what is not allowed.

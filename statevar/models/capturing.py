@@ -42,12 +42,25 @@ def capture(
     It has the selected layers that were called, and whatever Flax layers `sow`. Of a module with no
     `__call__`, the public methods count as calls.
 
+    In a `scan` each step is a call, and under a `vmap` inside `fn` the batch is the first axis. A
+    copy that `fn` makes by `map_values` counts as the model. What is sown stands under `path.name`.
+    `fn` is traced anew at each call, so put `sv.jit` around the result. Other threads are not
+    affected.
+
     Args:
         fn: A function that runs the model, or the model itself.
         target: The model, from which paths start.
         *filters: As in `modules`. They also select among the layers inside a Linen module.
         edit: `edit(path, output)` gives what a selected layer is to return in place of `output`,
             or None to leave that. What it gives is also what is captured.
+
+    Returns:
+        The function `g`.
+
+    Raises:
+        TraceError: When `g` is called, if a selected layer runs in a branch, a `while_loop`, a
+            `shard_map`, or a transform of JAX's or Flax's own. Capture inside that, or select the
+            layer around it.
 
     Examples:
         >>> from flax import nnx

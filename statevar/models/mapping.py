@@ -24,7 +24,7 @@ from statevar.state.terms import has_transform
 from statevar.state.variable import Variable
 from statevar.transforms.wrapper import api_boundary, require_callable
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Target)
 
 
 @api_boundary
@@ -34,11 +34,20 @@ def map_values(fn: Function, target: T, *others: Target, only: Filter | None = N
     The variables that `only` leaves out are shared with `target`, so statistics and random streams
     go on. Ties stay ties. Inside a transform, gradients flow to the original.
 
+    The copy has modes and plain attributes of its own, and the closures and bound methods in it
+    refer to the copy.
+
     Args:
         fn: It may change the shape and the dtype. Of a value that is a dict, it gets each item.
         target: A variable, a module or a container of them.
         *others: Targets with variables at the same paths, or dicts by path, such as gradients.
         only: A filter, as in `variables`.
+
+    Returns:
+        The copy.
+
+    Raises:
+        MathError: If one of the others lacks a path of the target.
 
     Examples:
         >>> model = sv.Module()
@@ -115,7 +124,7 @@ class _Given(Variable):
     """An array that was given by path."""
 
 
-def _as_target(other: Target) -> Target:
+def _as_target(other: Any) -> Target:
     is_by_path = type(other) is dict and not any(map(is_stateful, trees.leaves(other, is_stateful)))
     return {path: _Given(value) for path, value in other.items()} if is_by_path else other
 

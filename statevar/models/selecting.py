@@ -25,7 +25,7 @@ from statevar.state.variable import TrainVar
 from statevar.state.view import RawView, VariableView
 from statevar.state.walk import is_container, walk
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Target)
 
 
 def modules(target: Target, *filters: Filter) -> dict[str, Module]:
@@ -35,6 +35,9 @@ def modules(target: Target, *filters: Filter) -> dict[str, Module]:
         target: A module, or any list, tuple or dict of them.
         *filters: As in `variables`. A class selects its instances, and a predicate is given
             `(path, module)`.
+
+    Returns:
+        A dict from paths to modules. The layers inside a Linen module are not in it.
 
     Examples:
         >>> from flax import nnx
@@ -76,6 +79,16 @@ def freeze(target: T, *filters: Filter) -> T:
     A frozen variable is left out of a module's gradient, and no optimizer changes it, even one that
     was made earlier. Statistics, such as those of batch norm, go on: `eval()` stops those.
 
+    A frozen variable that is itself named in `wrt=` is still differentiated. Model files and
+    pickles keep the flag, while checkpoints hold only values.
+
+    Args:
+        target: A variable, a module, or any list, tuple or dict of them.
+        *filters: As in `variables`. With none, all its `TrainVar`s are selected.
+
+    Returns:
+        `target`.
+
     Examples:
         >>> model = sv.Module()
         >>> model.body, model.head = sv.TrainVar(2.0), sv.TrainVar(3.0)
@@ -89,6 +102,13 @@ def freeze(target: T, *filters: Filter) -> T:
 
 def unfreeze(target: T, *filters: Filter) -> T:
     """Train the `TrainVar`s that the filters select again, and return `target`.
+
+    Args:
+        target: A variable, a module, or any list, tuple or dict of them.
+        *filters: As in `variables`. With none, all its `TrainVar`s are selected.
+
+    Returns:
+        `target`.
 
     Examples:
         >>> w = sv.freeze(sv.TrainVar(1.0))

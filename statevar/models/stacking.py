@@ -19,13 +19,13 @@ from statevar.cells import access
 from statevar.cells.watch import note_read
 from statevar.errors import MismatchError
 from statevar.graph.callables import held_by
-from statevar.graph.paths import Graph, join
+from statevar.graph.paths import Graph, Target, join
 from statevar.models.copies import NewValue, copy_with
 from statevar.state.module import Module
 from statevar.state.variable import Variable
 from statevar.transforms.wrapper import api_boundary
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Target)
 
 
 @api_boundary
@@ -34,6 +34,16 @@ def stack_modules(targets: Iterable[T]) -> T:
 
     The members must have the same structure and settings. A variable that they all share, such as
     a random stream, stays shared.
+
+    Args:
+        targets: The members.
+
+    Returns:
+        A copy of the first member that holds the stacked values. A constrained variable's transform
+        applies to each member by itself.
+
+    Raises:
+        MathError: If the members differ in anything but their values.
 
     Examples:
         >>> members = [{"w": sv.TrainVar(1.0)}, {"w": sv.TrainVar(2.0)}]

@@ -35,6 +35,9 @@ def temporarily(target: Target, values: Any = None) -> Iterator[None]:
             variable, its value. By path, a constrained variable takes its raw value, unless the
             target is `sv.constrained`.
 
+    Raises:
+        MathError: If the values do not pair up with the target's variables.
+
     Examples:
         >>> w, calls = sv.TrainVar(1.0), sv.Variable(0.0)
         >>> with sv.temporarily({"w": w}, {"w": 5.0}):

@@ -88,6 +88,9 @@ class Optimizer(Module):
     A frozen variable has state too, so that it can be unfrozen later. Until then the transformation
     sees zeros for it, and neither the variable nor its state changes.
 
+    Every transformation works but `optax.lookahead`, which needs two copies of the parameters. The
+    state keeps the dtype that the transformation's `init` gave it.
+
     Args:
         target: A variable, a module or a container of them.
         tx: An Optax transformation, or a factory such as `optax.adam`.
@@ -169,6 +172,11 @@ class Optimizer(Module):
             conjugate: Whether to conjugate complex gradients. JAX's gradient of a real loss must be
                 conjugated to go downhill. Say False if you have done that yourself.
             **extra: Passed on to a transformation that takes them, such as `value=loss`.
+
+        Raises:
+            MathError: If the gradient does not pair up with the target's variables.
+            StateError: If the target's `TrainVar`s have been added to, removed or replaced. The
+                message has the line that carries the old state over to a new optimizer.
         """
         warn_if_model_is_lost(self)
         params = self._current_params()
@@ -188,6 +196,9 @@ class Optimizer(Module):
             *args: Its arguments.
             has_aux: As in `sv.grad`.
             **extra: Passed on to the transformation.
+
+        Returns:
+            What `loss` returned, from before the step.
 
         Examples:
             >>> import optax

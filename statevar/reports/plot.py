@@ -90,6 +90,11 @@ def plot_network(
 
     A box says which variables it writes, and dashed edges carry them to the next step.
 
+    The labels come from the traced operations. Attention, normalisation, recurrent and dropout
+    layers are told by their class names. Three or more operations in a row, or those that update a
+    module's state, are one box, and so is a solver or a derivative. A running mean that no result
+    depends on has no dashed edge.
+
     Args:
         model: As in `summary`.
         *inputs: As in `summary`. With none, the graph is the tree of the model's layers.
@@ -100,6 +105,10 @@ def plot_network(
         depth: Layers nested deeper than this are drawn as part of the one around them.
         method: As in `summary`.
         kwargs: As in `summary`.
+
+    Returns:
+        A `graphviz.Digraph`. Rendering it needs the Graphviz programs, while `.source` and
+        `.save()` do not.
 
     Examples:
         >>> from flax import nnx

@@ -30,7 +30,7 @@ from statevar.graph.filters import (
     select,
     warn_of_idle_filters,
 )
-from statevar.graph.paths import Graph, natural_order
+from statevar.graph.paths import Graph, Target, natural_order
 from statevar.reports.measures import MEASURES, measure
 from statevar.reports.render import spreadsheets
 from statevar.reports.render.tables import Report, Table, natural_bytes, size_text
@@ -65,12 +65,23 @@ class Statistics(Report):
     rows: list[dict[str, Any]]
 
     def to_xlsx(self, path: str | os.PathLike[str], worksheet: str = "sheet") -> None:
-        """Write a workbook with a frozen header, a filter and data bars."""
+        """Write a workbook with a frozen header, a filter and data bars.
+
+        NaN and complex values are text there, since Excel has no such numbers.
+
+        Args:
+            path: The file to write or replace.
+            worksheet: The name of its sheet.
+        """
         data = spreadsheets.workbook_bytes(self.columns, self.rows, worksheet)
         replace_file(path, data)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write UTF-8 CSV. Text that a spreadsheet would run gets a leading apostrophe."""
+        """Write UTF-8 CSV. Text that starts with `=`, `+`, `-` or `@` gets a leading apostrophe.
+
+        Args:
+            path: The file to write or replace.
+        """
         replace_file(path, spreadsheets.csv_bytes(self.columns, self.rows))
 
     def table(self) -> Table:
@@ -78,11 +89,20 @@ class Statistics(Report):
 
 
 def stats(
-    target_or_path: Any,
+    target_or_path: Target | os.PathLike[str],
     *filters: Filter,
     columns: Mapping[str, Column] | Sequence[str | Column] | None = None,
 ) -> Statistics:
     """Statistics of each variable. NaNs and infinities are counted, and left out of the rest.
+
+    The standard columns are `name`, `kind` (the variable's class), `size` (the shape as text),
+    `dtype`, `rank`, `count`, `bytes`, `bytes_natural`, `mean_dense` (the mean absolute value),
+    `mean`, `std`, `min`, `max`, `zeros` (as a fraction), `nans` and `infs`.
+
+    Sums are in 64 bits, `std` divides by the count, and bools count as 0 and 1. Of complex values,
+    `min` and `max` are magnitudes. Keys, empty arrays and abstract variables have None for their
+    statistics. No array is read unless a column needs it. In a file, a class matches by its name,
+    and a predicate gets an abstract variable.
 
     Args:
         target_or_path: A variable, a module or a container of them, or the path of anything that
@@ -91,6 +111,13 @@ def stats(
         *filters: As in `variables`.
         columns: A dict from a heading to `function(name, array)` adds columns. A list of standard
             headings and such functions gives those columns alone, after `name`.
+
+    Returns:
+        A report that prints as a table. It has the `rows` as dicts, and the methods `to_xlsx` and
+        `to_csv`.
+
+    Raises:
+        CheckpointError: If the file is missing or damaged.
 
     Examples:
         >>> w = sv.TrainVar(jnp.array([0.0, 2.0, 4.0]))

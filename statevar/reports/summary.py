@@ -167,6 +167,15 @@ def summary(
 ) -> Summary:
     """A row for each layer call, with its parameters and FLOPs. No variable changes.
 
+    The model is traced once, so it must be one that `sv.jit` accepts. Nothing is computed or
+    compiled. Meanwhile the public methods of its classes are wrapped, for this thread only.
+
+    Two kinds of call get no row, though their work is counted: a method of an inner Flax layer
+    other than `__call__`, and a bound method that was stored beforehand. A module that the model
+    does not hold is treated as plain code. A row lists all the layers that feed it, so time and
+    memory grow with the square of the length of a residual stream. For thousands of steps use
+    `sv.scan`, whose body is listed once.
+
     Args:
         model: A module. It may be abstract, from `eval_shape`.
         *inputs: What to call it with. Arrays and `jax.ShapeDtypeStruct`s are traced, and anything
@@ -176,6 +185,12 @@ def summary(
         depth: Layers nested deeper than this are counted in the row of the one around them.
         method: The method to call, in place of `__call__`.
         kwargs: Keyword inputs.
+
+    Returns:
+        A report that prints as a table, and has the `rows` and the totals as attributes.
+
+    Raises:
+        TypeError: If the model has no such method.
 
     Examples:
         >>> from flax import nnx

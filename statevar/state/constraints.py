@@ -56,6 +56,9 @@ class Bounds:
 class positive(Bounds):
     """A `transform` that keeps a variable above `lower`: its value is `lower + softplus(raw)`.
 
+    Args:
+        lower: A fixed number or NumPy array, which the value never reaches.
+
     Examples:
         >>> variance = sv.TrainVar(2.0, transform=sv.positive())
         >>> variance.raw -= 10
@@ -85,6 +88,10 @@ class positive(Bounds):
 
 class interval(Bounds):
     """A `transform` that keeps a variable between `low` and `high`, by a sigmoid.
+
+    Args:
+        low: A fixed number or NumPy array, which the value never reaches.
+        high: The same for the other end.
 
     Examples:
         >>> share = sv.TrainVar(0.5, transform=sv.interval(0.0, 1.0))

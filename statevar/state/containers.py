@@ -86,6 +86,9 @@ def _assignment(member: Variable, value: Any, members: Iterable[Variable]) -> An
 class VarList(list[Variable], Watched):
     """A list of variables. `items[i] = x` assigns the value of the variable at `i`.
 
+    A swap of two members is refused, since it would lose one value. Assign a slice to reorder the
+    list. `in`, `index` and `remove` go by identity.
+
     Examples:
         >>> gains = sv.var_list([sv.Variable(1.0), sv.Variable(2.0)])
         >>> first = gains[0]

@@ -60,6 +60,10 @@ class Module(Watched):
     Attributes may be variables, modules, `var_list`s, `var_dict`s, and lists, tuples and dicts of
     them. Assigning an array to an attribute that holds a variable assigns the variable's value.
 
+    It may be a dataclass or a class of attrs, and a field's default variable is then copied for
+    each instance. Any other attribute of the class is shared and has no path, so make variables in
+    `__init__`.
+
     Examples:
         >>> class Counter(sv.Module):
         ...     def __init__(self):
@@ -100,6 +104,12 @@ class Module(Watched):
         A module below it that overrides `train` or `eval` has that method called instead. A
         method that only shares the name, such as a training loop, is not called: an override has
         a parameter `mode`, or else needs no arguments and calls `super()` or sets `training`.
+
+        Args:
+            mode: The new value of `training`.
+
+        Returns:
+            This module.
         """
         set_mode(self, mode, _assign_mode)
         return self

@@ -28,7 +28,7 @@ _COUNTERPARTS = {
     "map recursive_map vars_as with_vars": "sv.map_values(fn, model), or sv.modules(model)",
     "view view_info with_attributes": "model.train(), model.eval() and model.set_attributes(...)",
     "reseed": "seed() on each of sv.variables(model, sv.RandomState), and zeros for nnx.RngCount",
-    "split_rngs fork_rngs with_rngs": "sv.vmap, which gives each lane a random stream of its own",
+    "split_rngs fork_rngs with_rngs": "sv.vmap, which gives each example its own random stream",
     "set_metadata": "the attributes of a variable, such as axis_names",
     "get_partition_spec get_named_sharding prefix": "sv.shard(model, mesh)",
     "as_abstract abstract_with_sharding": "sv.eval_shape",

@@ -44,6 +44,16 @@ class VariableStack(dict[Any, Variable]):
     As a context manager it collects every variable that is read or written, and on leaving gives
     each the value that it had on joining. With keys of its own, it refuses other variables.
 
+    A stack applies only to the thread and asyncio task that opened it. A variable that joins it
+    joins all enclosing stacks too, unless its `ready_to_trace` is False. Values are recorded on
+    joining, on entering, by `add` and by `collect_values`, and `assign_org_values` goes back to
+    those. Leaving always goes back to the values on joining. `assign` copies values, while `update`
+    replaces members as for any dict, and warns if it does.
+
+    A stack that is opened inside `jax.jit` can carry values through it, by `assign` and
+    `dict_data`. Reading a member that was not assigned there gives a `StaleReadWarning`. `sv.pure`
+    is that pattern, ready made.
+
     Examples:
         >>> count = sv.Variable(0.0)
         >>> with sv.VariableStack() as touched:
@@ -157,7 +167,15 @@ class VariableStack(dict[Any, Variable]):
         access.write_all(cells, [self._recorded[cell] for cell in cells], check=False)
 
     def assign(self, data: Mapping[Any, Any] | Iterable[Any], check: bool = True) -> None:
-        """Assign every member or none, from a dict with the same keys or a sequence in order."""
+        """Assign every member or none.
+
+        Args:
+            data: A dict or another stack with the same keys, or a sequence in the members' order.
+            check: Whether to check shapes and dtypes.
+
+        Raises:
+            MathError: If the data does not pair up with the members, or does not fit them.
+        """
         given = dict(zip(self.values(), ordered_values(self, data), strict=True))
         own = {self[key] for key in self._keys_in_own_terms if key in self}
         raw = {variable: value for variable, value in given.items() if variable not in own}

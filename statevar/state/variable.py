@@ -49,6 +49,17 @@ class NoShapeError(StateError, AttributeError):
 class Variable(VariableBase):
     """A mutable array that statevar's transforms find and keep up to date.
 
+    Assignment checks the shape and the dtype, and neither broadcasts nor casts. NumPy input is
+    copied, and narrowed as by `jnp.asarray`, but an integer that does not fit is an error. A Python
+    scalar or a weakly typed value takes the variable's dtype if its kind fits, so `0` suits float32
+    and `1.5` does not suit int32. A traced integer is never narrowed. `v[i] = x` does broadcast,
+    and a concrete index out of range is an error.
+
+    A subclass needs no registration, and keeps its attributes through every copy. It may override
+    the property `value`, for instance to mask a weight. Arithmetic, reports and safetensors files
+    then use that value, while gradients, optimizers and checkpoints use what is stored. Its own
+    attributes named `transform`, `raw` or `prior` stay plain attributes.
+
     Args:
         value_or_size: An int, or a tuple or list of ints, is a shape, filled with zeros.
             Anything else is the value. A `jax.ShapeDtypeStruct` gives an abstract variable. A dict,
@@ -81,6 +92,8 @@ class Variable(VariableBase):
     """The transform that the variable was made with, or None."""
     raw: Any  # view.py defines it, since it gives a view
     """The unconstrained variable. With no transform, that is the variable itself."""
+    nnx_type: Any
+    """Only on the variables of `from_nnx`: the class that it had in NNX."""
 
     def __init__(
         self,
@@ -153,7 +166,7 @@ class Variable(VariableBase):
         """The same as `self.value = value`."""
         self.value = value
 
-    def __getitem__(self, index: Any) -> jax.Array:
+    def __getitem__(self, index: Any) -> jax.Array:  # type: ignore[override]
         value = self._operand()
         if not isinstance(value, Mapping):
             return value[evaluated(index)]
@@ -222,7 +235,7 @@ class Variable(VariableBase):
         return sum(aval.size * aval.dtype.itemsize for aval in self._stored_types())
 
     @property
-    def sharding(self) -> jax.sharding.Sharding | None:
+    def sharding(self) -> jax.sharding.Sharding | None:  # type: ignore[override]
         """How the value lies on devices. An abstract variable that was never placed has None."""
         known, first = self._layout.sharding, self._in_effect()[1][0]
         if known is not None or isinstance(first.value, Placeholder):

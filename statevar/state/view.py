@@ -37,6 +37,10 @@ class VariableView(Variable):
 
     The index may hold variables, which are read at each use. Only the origin is tracked and stored.
 
+    Args:
+        variable: The origin.
+        index: Which part of it to read and write.
+
     Examples:
         >>> voltage = sv.Variable((4,))
         >>> inhibitory = sv.VariableView(voltage, slice(2, 4))

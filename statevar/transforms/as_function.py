@@ -45,6 +45,10 @@ def as_function(fn: Function, wrt: Target, *, flat: bool = False) -> tuple[OfPar
 
     Every other variable is read as it is at the call, and what `fn` assigns is dropped.
 
+    A random stream therefore gives the same draws at each call. Outside `sv.jit`, JAX may cache the
+    other variables and attributes that `f` reads. The next change to one of those then empties all
+    of JAX's caches, with a warning the first time.
+
     Args:
         fn: The function.
         wrt: A target. The parameters are the variables that `grad(wrt=wrt)` would pick.

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, overload
 
 import jax
-import jax.numpy as jnp
 
 from statevar import _jax
 from statevar._util.trees import PyTree
@@ -18,67 +17,18 @@ from statevar.graph.paths import Target
 from statevar.state.arraylike import values_in
 from statevar.transforms.differentiation import (
     Argnums,
-    Carried,
     DerivativeCall,
     Differentiation,
-    Pure,
+    gradient,
+    gradient_of_sum,
+    jacobian,
+    value_and_gradient,
 )
 from statevar.transforms.units import (
     as_weights,
-    in_first_unit,
     in_physical_units,
 )
-from statevar.transforms.wrapper import Transformed, api_boundary, keeps_parameters
-
-
-def _differentiated(call: DerivativeCall) -> tuple[jax.Array, PyTree, Carried]:
-    (value, carried), grads = call.apply(
-        lambda pure, primals: jax.value_and_grad(pure, **call.jax_options)(primals)
-    )
-    return call.in_order(value), in_physical_units(call.structured(grads), call.units[0]), carried
-
-
-def _gradient(call: DerivativeCall) -> PyTree:
-    _, grads, carried = _differentiated(call)
-    return call.answer(grads, carried)
-
-
-def _value_and_gradient(call: DerivativeCall) -> PyTree:
-    value, grads, carried = _differentiated(call)
-    return call.answer(value, carried), grads
-
-
-def _gradient_of_sum(call: DerivativeCall) -> PyTree:
-    def differentiate(pure: Pure, primals: list[jax.Array]) -> tuple[list[jax.Array], Carried]:
-        def total(primals: list[jax.Array]) -> tuple[object, Carried]:
-            output, carried = pure(primals)
-            return sum(map(jnp.sum, in_first_unit(jax.tree.leaves(output), call.units))), carried
-
-        return jax.grad(total, **call.jax_options)(primals)
-
-    grads, carried = call.apply(differentiate)
-    return call.answer(in_physical_units(call.structured(grads), call.units[0]), carried)
-
-
-def _jacobian(of_jax: Function, order: int, call: DerivativeCall) -> PyTree:
-    """JAX gives a list of the primals' blocks for each output, nested `order` times."""
-
-    def differentiate(pure: Pure, primals: list[jax.Array]) -> tuple[list[PyTree], Carried]:
-        def with_flat_output(primals: list[jax.Array]) -> tuple[list[jax.Array], Carried]:
-            output, carried = pure(primals)
-            return jax.tree.leaves(output), carried
-
-        return of_jax(with_flat_output, **call.jax_options)(primals)
-
-    def structured(blocks: PyTree, depth: int) -> PyTree:
-        if depth == 0:
-            return blocks
-        return call.structured([structured(block, depth - 1) for block in blocks])
-
-    rows, carried = call.apply(differentiate)
-    blocks = map(in_physical_units, [structured(row, order) for row in rows], call.units)
-    jacobian = call.bare_structure.unflatten(blocks)
-    return call.answer(jacobian, carried)
+from statevar.transforms.wrapper import P, Transformed, api_boundary
 
 
 def _derivative(
@@ -99,7 +49,18 @@ def _derivative(
     return Transformed(Recipe(transform, fun, options), run)
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def grad(
+    fun: Callable[P, Any], argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ...,
+) -> Callable[P, Any]: ...
+@overload
+def grad(
+    fun: None = None, argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ...,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+# fmt: on
 def grad(
     fun: Function | None = None,
     argnums: Argnums = None,
@@ -107,30 +68,60 @@ def grad(
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Target = None,
+    wrt: Target | None = None,
 ) -> Function:
     """The gradient of a scalar function. Its writes to variables happen once.
 
+    The gradient is taken at the values that the variables have when the call begins. If the output
+    has a unit, the gradient has that unit over the input's. The gradient of a bare number has the
+    structure and the unit of its input, as optimizers need.
+
+    A module's gradient is in the order of `sv.variables`, so `zip` pairs the two. Flattened as
+    pytrees, both are in JAX's sorted order, which differs beyond ten layers. JAX's options
+    `reduce_axes` and `with_logs` are not offered.
+
     Args:
         fun: The function. Leave it out to get a decorator.
-        argnums: The arguments to differentiate, which may be or hold targets. With neither this
-            nor `wrt`, argument 0.
-        has_aux: Whether `fun` returns `(output, aux)`.
-        holomorphic: As in `jax.grad`.
-        allow_int: As in `jax.grad`.
-        wrt: A target, resolved at every call. A variable gives an array, a list or dict gives a
-            list or dict, and a module gives `{path: array}` over its `TrainVar`s. With `argnums`
-            too, the result is `(variable_grads, argument_grads)`.
+        argnums: The positions of the arguments to differentiate by. They may be arrays, variables
+            or modules. If neither this nor `wrt` is given, it is argument 0.
+        has_aux: Whether `fun` returns `(output, aux)`, of which only the output is differentiated.
+        holomorphic: Whether `fun` is a holomorphic function of complex inputs, as in `jax.grad`.
+        allow_int: Whether to allow integer inputs, as in `jax.grad`.
+        wrt: The variables to differentiate by: a variable, a module, or a list or dict of them. It
+            is looked into again at every call. For the slope along the value of a constrained
+            variable, and not along its raw one, give `sv.constrained(target)`.
+
+    Returns:
+        A function of `fun`'s arguments that gives the gradient, or `(gradient, aux)` with
+        `has_aux`. A variable's gradient is an array of its shape, and that of a list or dict is a
+        list or dict. A module's is `{path: array}` over its `TrainVar`s that are not frozen. With
+        both `wrt` and `argnums`, it is the pair `(variable_grads, argument_grads)`.
+
+    Raises:
+        TypeError: When the result is called, if `argnums` does not suit the arguments, or the
+            output is no scalar.
+        TraceError: If a `custom_jvp` or `custom_vjp` rule inside `fun` touches a variable.
 
     Examples:
         >>> w = sv.TrainVar(3.0)
         >>> print(sv.grad(lambda x: w * x, wrt=w)(2.0), sv.grad(lambda x: w * x)(2.0))
         2.0 3.0
     """
-    return _derivative(grad, _gradient, **locals())
+    return _derivative(grad, gradient, **locals())
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def value_and_grad(
+    fun: Callable[P, Any], argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ...,
+) -> Callable[P, Any]: ...
+@overload
+def value_and_grad(
+    fun: None = None, argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ...,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+# fmt: on
 def value_and_grad(
     fun: Function | None = None,
     argnums: Argnums = None,
@@ -138,19 +129,53 @@ def value_and_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Target = None,
+    wrt: Target | None = None,
 ) -> Function:
-    """As `grad`, giving `(value, grads)`, or `((value, aux), grads)` with `has_aux`.
+    """The value of a scalar function, and its gradient. Its writes to variables happen once.
+
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        argnums: The positions of the arguments to differentiate by. They may be arrays, variables
+            or modules. If neither this nor `wrt` is given, it is argument 0.
+        has_aux: Whether `fun` returns `(output, aux)`, of which only the output is differentiated.
+        holomorphic: Whether `fun` is a holomorphic function of complex inputs, as in `jax.grad`.
+        allow_int: Whether to allow integer inputs, as in `jax.grad`.
+        wrt: The variables to differentiate by: a variable, a module, or a list or dict of them. It
+            is looked into again at every call. For the slope along the value of a constrained
+            variable, and not along its raw one, give `sv.constrained(target)`.
+
+    Returns:
+        A function of `fun`'s arguments that gives `(value, gradient)`, or `((value, aux),
+        gradient)` with `has_aux`. A variable's gradient is an array of its shape, and that of a
+        list or dict is a list or dict. A module's is `{path: array}` over its `TrainVar`s that are
+        not frozen. With both `wrt` and `argnums`, it is the pair `(variable_grads,
+        argument_grads)`.
+
+    Raises:
+        TypeError: When the result is called, if `argnums` does not suit the arguments, or the
+            output is no scalar.
+        TraceError: If a `custom_jvp` or `custom_vjp` rule inside `fun` touches a variable.
 
     Examples:
         >>> w = sv.TrainVar(3.0)
         >>> print(*sv.value_and_grad(lambda: w * w, wrt=w)())
         9.0 6.0
     """
-    return _derivative(value_and_grad, _value_and_gradient, **locals())
+    return _derivative(value_and_grad, value_and_gradient, **locals())
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def vector_grad(
+    fun: Callable[P, Any], argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ..., return_value: bool = ...,
+) -> Callable[P, Any]: ...
+@overload
+def vector_grad(
+    fun: None = None, argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ..., return_value: bool = ...,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+# fmt: on
 def vector_grad(
     fun: Function | None = None,
     argnums: Argnums = None,
@@ -158,21 +183,54 @@ def vector_grad(
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Target = None,
+    wrt: Target | None = None,
     return_value: bool = False,
 ) -> Function:
-    """As `grad`, for the sum of all the function's outputs.
+    """The gradient of the sum of all a function's outputs.
 
-    With `return_value`, the function's output comes after the derivative, and before any aux.
+    For a function that works element by element, that is the derivative of each element.
+
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        argnums: The positions of the arguments to differentiate by. They may be arrays, variables
+            or modules. If neither this nor `wrt` is given, it is argument 0.
+        has_aux: Whether `fun` returns `(output, aux)`, of which only the output is differentiated.
+        holomorphic: Whether `fun` is a holomorphic function of complex inputs, as in `jax.grad`.
+        allow_int: Whether to allow integer inputs, as in `jax.grad`.
+        wrt: The variables to differentiate by: a variable, a module, or a list or dict of them. It
+            is looked into again at every call. For the slope along the value of a constrained
+            variable, and not along its raw one, give `sv.constrained(target)`.
+        return_value: Whether to give the output too, after the derivative and before any aux.
+
+    Returns:
+        A function of `fun`'s arguments that gives the gradient, and then any output and aux. A
+        variable's gradient is an array of its shape, and that of a list or dict is a list or dict.
+        A module's is `{path: array}` over its `TrainVar`s that are not frozen. With both `wrt` and
+        `argnums`, it is the pair `(variable_grads, argument_grads)`.
+
+    Raises:
+        TypeError: When the result is called, if `argnums` does not suit the arguments.
+        TraceError: If a `custom_jvp` or `custom_vjp` rule inside `fun` touches a variable.
 
     Examples:
         >>> print(sv.vector_grad(lambda x: x**2)(jnp.array([1.0, 2.0])))
         [2. 4.]
     """
-    return _derivative(vector_grad, _gradient_of_sum, **locals())
+    return _derivative(vector_grad, gradient_of_sum, **locals())
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def jacrev(
+    fun: Callable[P, Any], argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ..., return_value: bool = ...,
+) -> Callable[P, Any]: ...
+@overload
+def jacrev(
+    fun: None = None, argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ...,
+    allow_int: bool = ..., *, wrt: Target | None = ..., return_value: bool = ...,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+# fmt: on
 def jacrev(
     fun: Function | None = None,
     argnums: Argnums = None,
@@ -180,67 +238,157 @@ def jacrev(
     holomorphic: bool = False,
     allow_int: bool = False,
     *,
-    wrt: Target = None,
+    wrt: Target | None = None,
     return_value: bool = False,
 ) -> Function:
-    """The Jacobian by reverse mode: for each output, a result in the structure of `grad`'s.
+    """The Jacobian by reverse mode, which suits a function with few outputs.
 
-    With `return_value`, the function's output comes after the derivative, and before any aux.
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        argnums: The positions of the arguments to differentiate by. They may be arrays, variables
+            or modules. If neither this nor `wrt` is given, it is argument 0.
+        has_aux: Whether `fun` returns `(output, aux)`, of which only the output is differentiated.
+        holomorphic: Whether `fun` is a holomorphic function of complex inputs, as in `jax.grad`.
+        allow_int: Whether to allow integer inputs, as in `jax.grad`.
+        wrt: The variables to differentiate by: a variable, a module, or a list or dict of them. It
+            is looked into again at every call. For the slope along the value of a constrained
+            variable, and not along its raw one, give `sv.constrained(target)`.
+        return_value: Whether to give the output too, after the derivative and before any aux.
+
+    Returns:
+        A function of `fun`'s arguments that gives the Jacobian, and then any output and aux. For
+        each array of the output, the Jacobian has the structure of `sv.grad`'s result, with the
+        output's axes first.
+
+    Raises:
+        TypeError: When the result is called, if `argnums` does not suit the arguments.
+        TraceError: If a `custom_jvp` or `custom_vjp` rule inside `fun` touches a variable.
 
     Examples:
         >>> w = sv.TrainVar(jnp.array([1.0, 2.0]))
         >>> sv.jacrev(lambda: w * w, wrt=w)().tolist()
         [[2.0, 0.0], [0.0, 4.0]]
     """
-    return _derivative(jacrev, functools.partial(_jacobian, jax.jacrev, 1), **locals())
+    return _derivative(jacrev, functools.partial(jacobian, jax.jacrev, 1), **locals())
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def jacfwd(
+    fun: Callable[P, Any], argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ..., *,
+    wrt: Target | None = ..., return_value: bool = ...,
+) -> Callable[P, Any]: ...
+@overload
+def jacfwd(
+    fun: None = None, argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ..., *,
+    wrt: Target | None = ..., return_value: bool = ...,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+# fmt: on
 def jacfwd(
     fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
-    wrt: Target = None,
+    wrt: Target | None = None,
     return_value: bool = False,
 ) -> Function:
-    """The Jacobian by forward mode: for each output, a result in the structure of `grad`'s.
+    """The Jacobian by forward mode, which suits a function with few inputs.
 
-    With `return_value`, the function's output comes after the derivative, and before any aux.
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        argnums: The positions of the arguments to differentiate by. They may be arrays, variables
+            or modules. If neither this nor `wrt` is given, it is argument 0.
+        has_aux: Whether `fun` returns `(output, aux)`, of which only the output is differentiated.
+        holomorphic: Whether `fun` is a holomorphic function of complex inputs, as in `jax.grad`.
+        wrt: The variables to differentiate by: a variable, a module, or a list or dict of them. It
+            is looked into again at every call. For the slope along the value of a constrained
+            variable, and not along its raw one, give `sv.constrained(target)`.
+        return_value: Whether to give the output too, after the derivative and before any aux.
+
+    Returns:
+        A function of `fun`'s arguments that gives the Jacobian, and then any output and aux. For
+        each array of the output, the Jacobian has the structure of `sv.grad`'s result, with the
+        output's axes first.
+
+    Raises:
+        TypeError: When the result is called, if `argnums` does not suit the arguments.
+        TraceError: If a `custom_jvp` or `custom_vjp` rule inside `fun` touches a variable.
 
     Examples:
         >>> w = sv.TrainVar(2.0)
         >>> print(sv.jacfwd(lambda: w ** jnp.array([1.0, 2.0]), wrt=w)())
         [1. 4.]
     """
-    return _derivative(jacfwd, functools.partial(_jacobian, jax.jacfwd, 1), **locals())
+    return _derivative(jacfwd, functools.partial(jacobian, jax.jacfwd, 1), **locals())
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def hessian(
+    fun: Callable[P, Any], argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ..., *,
+    wrt: Target | None = ...,
+) -> Callable[P, Any]: ...
+@overload
+def hessian(
+    fun: None = None, argnums: Argnums = ..., has_aux: bool = ..., holomorphic: bool = ..., *,
+    wrt: Target | None = ...,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+# fmt: on
 def hessian(
     fun: Function | None = None,
     argnums: Argnums = None,
     has_aux: bool = False,
     holomorphic: bool = False,
     *,
-    wrt: Target = None,
+    wrt: Target | None = None,
 ) -> Function:
-    """The Hessian: the structure of `grad`'s result, with that structure again at each entry.
+    """The second derivatives of a function.
+
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        argnums: The positions of the arguments to differentiate by. They may be arrays, variables
+            or modules. If neither this nor `wrt` is given, it is argument 0.
+        has_aux: Whether `fun` returns `(output, aux)`, of which only the output is differentiated.
+        holomorphic: Whether `fun` is a holomorphic function of complex inputs, as in `jax.grad`.
+        wrt: The variables to differentiate by: a variable, a module, or a list or dict of them. It
+            is looked into again at every call. For the slope along the value of a constrained
+            variable, and not along its raw one, give `sv.constrained(target)`.
+
+    Returns:
+        A function of `fun`'s arguments that gives the Hessian, or `(hessian, aux)` with `has_aux`.
+        It has the structure of `sv.grad`'s result, with that structure again at each entry. So for
+        a module, `hessian["a"]["b"]` is the derivative by the variables `a` and `b`.
+
+    Raises:
+        TypeError: When the result is called, if `argnums` does not suit the arguments.
+        TraceError: If a `custom_jvp` or `custom_vjp` rule inside `fun` touches a variable.
 
     Examples:
         >>> w = sv.TrainVar(jnp.array([1.0, 2.0]))
         >>> sv.hessian(lambda: w[0] * w[1], wrt=w)().tolist()
         [[0.0, 1.0], [1.0, 0.0]]
     """
-    return _derivative(hessian, functools.partial(_jacobian, jax.hessian, 2), **locals())
+    return _derivative(hessian, functools.partial(jacobian, jax.hessian, 2), **locals())
 
 
 @api_boundary
 def jvp(
     fun: Function, primals: Sequence[PyTree], tangents: Sequence[PyTree], has_aux: bool = False
 ) -> tuple[PyTree, ...]:
-    """As `jax.jvp`. A primal may be a target, whose tangent has the structure of its gradient.
+    """A function's output and its slope along a direction, as in `jax.jvp`.
+
+    Args:
+        fun: The function, which is called with the primals.
+        primals: A tuple of its arguments. They may be variables and modules.
+        tangents: The direction for each. A module's has the structure of its gradient.
+        has_aux: Whether `fun` returns `(output, aux)`.
+
+    Returns:
+        `(output, slope)`, followed by the aux if there is one.
+
+    Raises:
+        MathError: If the tangents do not pair up with the primals.
 
     Examples:
         >>> w = sv.TrainVar(3.0)
@@ -265,7 +413,19 @@ def _varying_like(tangent: jax.Array, primal: jax.Array) -> jax.Array:
 
 @api_boundary
 def vjp(fun: Function, *primals: PyTree, has_aux: bool = False) -> tuple[PyTree, ...]:
-    """As `jax.vjp`. A primal may be a target. Writes happen now, and not when pulling back.
+    """A function's output, and a function that pulls gradients back through it, as in `jax.vjp`.
+
+    Its writes to variables happen now, and not when pulling back. JAX's options `reduce_axes`,
+    `saveable_args` and `in_nzs` are not offered.
+
+    Args:
+        fun: The function, which is called with the primals.
+        *primals: Its arguments. They may be variables and modules.
+        has_aux: Whether `fun` returns `(output, aux)`.
+
+    Returns:
+        `(output, pullback)`, followed by the aux if there is one. `pullback(cotangent)` gives a
+        tuple with the gradient of each primal.
 
     Examples:
         >>> w = sv.TrainVar(3.0)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -35,10 +35,23 @@ from statevar.graph.filters import variables
 from statevar.graph.paths import Target
 from statevar.state.random import fork
 from statevar.state.variable import Variable
-from statevar.transforms.wrapper import Transformed, keeps_signature
+from statevar.transforms.wrapper import P, R, Transformed
 
 
-@keeps_signature
+# fmt: off
+@overload
+def vmap(
+    fun: Callable[P, R], in_axes: PyTree = ..., out_axes: PyTree = ...,
+    axis_name: Hashable | None = ..., axis_size: int | None = ...,
+    spmd_axis_name: Hashable | None = ..., sum_match: bool = ..., *, mapped: Target | None = ...,
+) -> Callable[P, R]: ...
+@overload
+def vmap(
+    fun: None = None, in_axes: PyTree = ..., out_axes: PyTree = ...,
+    axis_name: Hashable | None = ..., axis_size: int | None = ...,
+    spmd_axis_name: Hashable | None = ..., sum_match: bool = ..., *, mapped: Target | None = ...,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+# fmt: on
 def vmap(
     fun: Function | None = None,
     in_axes: PyTree = 0,
@@ -48,25 +61,34 @@ def vmap(
     spmd_axis_name: Hashable | None = None,
     sum_match: bool = False,
     *,
-    mapped: Target = None,
+    mapped: Target | None = None,
 ) -> Function:
-    """Vectorise a function that reads and writes variables.
+    """Vectorise a function that reads and writes variables over a batch of examples.
 
-    Variables that are not mapped are shared, and a write to one must be the same in all lanes. An
-    unmapped `RandomState` gives each lane its own stream. A module made inside comes back stacked.
+    Variables that are not mapped are shared, and a write to one must be the same for all examples.
+    A shared `RandomState` gives each example its own stream. A module that is made inside and
+    returned comes back stacked.
 
     Args:
         fun: The function. Leave it out to get a decorator.
-        in_axes: As in `jax.vmap`. A module or variable among the arguments is one leaf, and all
-            its variables are mapped over exactly the axis given.
-        out_axes: As in `jax.vmap`.
-        axis_name: As in `jax.vmap`, for collectives.
-        axis_size: As in `jax.vmap`.
+        in_axes: As in `jax.vmap`. A module or variable among the arguments is one leaf, and all its
+            variables are mapped over exactly the axis given. Of a method, `self` is argument 0.
+        out_axes: Where the batch axis goes in each result.
+        axis_name: A name for the batch axis, for collectives such as `lax.pmean`.
+        axis_size: The number of examples, which is needed if nothing is mapped.
         spmd_axis_name: As in `jax.vmap`.
-        sum_match: As in `jax.vmap`: an output with None in `out_axes` is summed over the lanes.
+        sum_match: As in `jax.vmap`: an output with None in `out_axes` is summed over the examples.
             Writes to variables are never summed.
-        mapped: A target whose variables are mapped over their batch axis, or over axis 0 if none
-            of them has one.
+        mapped: Further variables to map, such as those that `fun` closes over. They are mapped over
+            their batch axis, or over axis 0 if none of them has one.
+
+    Returns:
+        The function for a whole batch.
+
+    Raises:
+        TraceError: When the result is called, if examples write different values to a shared
+            variable.
+        ShapeError: If a variable cannot be mapped over the axis given.
 
     Examples:
         >>> hidden = sv.Variable((3,))
@@ -121,7 +143,7 @@ class _Call:
             if (axis := leaf_axes[place]) is not None:
                 self._array_axes[number] = axis
 
-    def run(self, axis_size: int | None, mapped: Target, **options: Any) -> PyTree:
+    def run(self, axis_size: int | None, mapped: Target | None, **options: Any) -> PyTree:
         inputs = [access.read(cell) for cell in self._cell_axes]
         inputs += [self._split.arrays[number] for number in self._array_axes]
         axes = [*self._cell_axes.values(), *self._array_axes.values()]
@@ -159,8 +181,8 @@ class _Call:
             for place, value in nnx_writes.items():
                 is_shared = self._leaf_axes[place] is None
                 if copies and is_shared and _jax.differs_by_lane(value, frame.trace):
-                    what = f"a different value from each lane in {copies.name_of_leaf(place)}"
-                    raise cannot_keep(what, "a vmap whose lanes share it")
+                    what = f"a different value for each example in {copies.name_of_leaf(place)}"
+                    raise cannot_keep(what, "a vmap whose examples share it")
             outputs, self._blueprint, self._outer = take_apart(result, frame.opened)
             writes, loose = frame.writes(), self._blueprint.loose
             differing = [i for i in loose if _jax.differs_by_lane(outputs[i], frame.trace)]
@@ -205,7 +227,7 @@ def _length(array: jax.Array, axis: int) -> int:
 
 
 def _mapped_variables(
-    mapped: Target, leaves: list[object], leaf_axes: list[int | None]
+    mapped: Target | None, leaves: list[object], leaf_axes: list[int | None]
 ) -> dict[Variable, list[int]]:
     """For each variable that `mapped=` or `in_axes` maps, the axis of each of its arrays."""
     axes = {} if mapped is None else _batch_axes(mapped)
@@ -260,9 +282,9 @@ class _Shared(Binding):
     def check_write(self, cell: Cell, value: Stored) -> None:
         if _jax.differs_by_lane(value, self.trace):
             raise TraceError(
-                f"Cannot write a different value in each vmap lane to {cell}, which the lanes "
-                "share. Give it an axis for the lanes and pass it as mapped=, or reduce the value "
-                "first, as with lax.pmean(x, axis_name)."
+                f"Cannot write a different value for each example of a vmap to {cell}, which they "
+                "all share. Give it an axis for the examples and pass it as mapped=, or reduce the "
+                "value first, as with lax.pmean(x, axis_name)."
             )
 
 

@@ -38,6 +38,19 @@ def cond(
 ) -> R:
     """As `jax.lax.cond`. Only the writes of the branch that is taken happen.
 
+    Args:
+        pred: A scalar, which may be traced.
+        true_fun: What to call if it is true. The two branches may touch different variables.
+        false_fun: What to call otherwise.
+        *operands: The arguments of both. JAX's keyword `operand` is not offered.
+
+    Returns:
+        The result of the branch that was taken. Its dicts have the order of the false branch.
+
+    Raises:
+        TypeError: If the predicate is no scalar, or the branches return different structures.
+        ShapeError: If the branches leave a variable with different shapes.
+
     Examples:
         >>> voltage = sv.Variable(1.5)
         >>> sv.cond(voltage > 1, lambda: voltage.update(0.0), lambda: None)
@@ -51,6 +64,18 @@ def cond(
 @api_boundary
 def switch(index: Any, branches: Sequence[Callable[..., R]], *operands: PyTree) -> R:
     """As `jax.lax.switch`, which clamps `index` to the branches that there are.
+
+    Args:
+        index: An integer scalar, which may be traced.
+        branches: The functions. Only the writes of the one that is taken happen.
+        *operands: The arguments of each.
+
+    Returns:
+        The result of the branch that was taken. Its dicts have the order of the first branch.
+
+    Raises:
+        TypeError: If the index is no scalar, or the branches return different structures.
+        ShapeError: If the branches leave a variable with different shapes.
 
     Examples:
         >>> left, right = sv.Variable(0.0), sv.Variable(0.0)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 
 from statevar._util.trees import PyTree, Stateful, flatten, is_stateful
 from statevar._util.user_code import warn
@@ -21,6 +22,8 @@ from statevar.state.arraylike import values_in
 from statevar.state.logs import is_plain_container
 from statevar.state.walk import walk
 from statevar.transforms.units import (
+    in_first_unit,
+    in_physical_units,
     units_of,
     without_units,
 )
@@ -200,3 +203,53 @@ def _warn_of_shared_arguments(args: Args, kwargs: Kwargs, positions: Sequence[in
                 "copy.deepcopy of it. To have it flow through both, name it in wrt=."
             )
             return
+
+
+def _differentiated(call: DerivativeCall) -> tuple[jax.Array, PyTree, Carried]:
+    (value, carried), grads = call.apply(
+        lambda pure, primals: jax.value_and_grad(pure, **call.jax_options)(primals)
+    )
+    return call.in_order(value), in_physical_units(call.structured(grads), call.units[0]), carried
+
+
+def gradient(call: DerivativeCall) -> PyTree:
+    _, grads, carried = _differentiated(call)
+    return call.answer(grads, carried)
+
+
+def value_and_gradient(call: DerivativeCall) -> PyTree:
+    value, grads, carried = _differentiated(call)
+    return call.answer(value, carried), grads
+
+
+def gradient_of_sum(call: DerivativeCall) -> PyTree:
+    def differentiate(pure: Pure, primals: list[jax.Array]) -> tuple[list[jax.Array], Carried]:
+        def total(primals: list[jax.Array]) -> tuple[object, Carried]:
+            output, carried = pure(primals)
+            return sum(map(jnp.sum, in_first_unit(jax.tree.leaves(output), call.units))), carried
+
+        return jax.grad(total, **call.jax_options)(primals)
+
+    grads, carried = call.apply(differentiate)
+    return call.answer(in_physical_units(call.structured(grads), call.units[0]), carried)
+
+
+def jacobian(of_jax: Function, order: int, call: DerivativeCall) -> PyTree:
+    """JAX gives a list of the primals' blocks for each output, nested `order` times."""
+
+    def differentiate(pure: Pure, primals: list[jax.Array]) -> tuple[list[PyTree], Carried]:
+        def with_flat_output(primals: list[jax.Array]) -> tuple[list[jax.Array], Carried]:
+            output, carried = pure(primals)
+            return jax.tree.leaves(output), carried
+
+        return of_jax(with_flat_output, **call.jax_options)(primals)
+
+    def structured(blocks: PyTree, depth: int) -> PyTree:
+        if depth == 0:
+            return blocks
+        return call.structured([structured(block, depth - 1) for block in blocks])
+
+    rows, carried = call.apply(differentiate)
+    blocks = map(in_physical_units, [structured(row, order) for row in rows], call.units)
+    jacobian = call.bare_structure.unflatten(blocks)
+    return call.answer(jacobian, carried)

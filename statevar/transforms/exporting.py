@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict, Unpack
 
 import jax
 
@@ -27,7 +27,14 @@ from statevar.transforms.pure import run_purely
 from statevar.transforms.wrapper import api_boundary, require_callable
 
 
-def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.export.Exported]:
+class _Options(TypedDict, total=False):
+    platforms: Sequence[str] | None
+    disabled_checks: Sequence[jax.export.DisabledSafetyCheck]
+
+
+def export(
+    fn: Function, target: Target | None, **options: Unpack[_Options]
+) -> Callable[..., jax.export.Exported]:
     """As `jax.export.export`: call the result with arguments, or their types, to get an `Exported`.
 
     Args:
@@ -37,6 +44,12 @@ def export(fn: Function, target: Target, **options: Any) -> Callable[..., jax.ex
             them is given before the arguments. With None, the current values are built in, the
             signature is that of `fn`, and it may assign no variable.
         **options: As in `jax.export.export`, such as `platforms`.
+
+    Returns:
+        A function that takes example arguments, or their types, and gives a `jax.export.Exported`.
+
+    Raises:
+        TraceError: When that is called, if the target is None and `fn` assigns a variable.
 
     Examples:
         >>> gain = sv.Parameter(2.0)

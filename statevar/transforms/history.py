@@ -28,7 +28,7 @@ class Record(NamedTuple):
     functions: dict[str, Function]
 
 
-def recorded(target: Target, every: int) -> Record:
+def recorded(target: Target | None, every: int) -> Record:
     """A view does not bring its origin along."""
     if isinstance(every, bool) or not hasattr(every, "__index__") or every < 1:
         raise ValueError(f"every must be an int from 1 up, but got {every!r}.")

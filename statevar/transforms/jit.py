@@ -7,8 +7,19 @@ import gc
 import inspect
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 import jax
 import numpy as np
@@ -331,29 +342,48 @@ def _evict(
             jitted._traces[key] = others
 
 
-_OPTIONS = {
-    *("compiler_options", "inline", "keep_unused", "in_shardings", "out_shardings", "watch"),
-    *("static_argnums", "static_argnames", "donate_argnums", "donate_argnames"),
-}
+class _Options(TypedDict, total=False):
+    static_argnums: int | Sequence[int] | None
+    static_argnames: str | Iterable[str] | None
+    donate_argnums: int | Sequence[int] | None
+    donate_argnames: str | Iterable[str] | None
+    in_shardings: Any
+    out_shardings: Any
+    keep_unused: bool
+    inline: bool
+    compiler_options: dict[str, Any] | None
+    watch: bool | None
 
 
 @overload
-def jit(fun: Callable[P, R], /, **options: Any) -> Jitted[P, R]: ...
+def jit(fun: Callable[P, R], /, **options: Unpack[_Options]) -> Jitted[P, R]: ...
 @overload
-def jit(**options: Any) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
-def jit(fun: Function | None = None, /, **options: Any) -> Any:
+def jit(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(fun: Function | None = None, /, **options: Unpack[_Options]) -> Any:
     """Compile a function that reads and writes variables.
 
-    Variables and modules among the arguments are passed by reference. The function is traced again
-    when a global, attribute, container or shape that it looked at has changed.
+    The function finds its variables through closures, `self` or its arguments, and modules and
+    variables among the arguments are passed by reference. It is traced again when a global,
+    attribute, container or shape that it looked at has changed. The last 16 such configurations are
+    kept, and after 12 traces there is one `RetraceWarning`. The cache keeps no model alive.
 
     Args:
         fun: The function. Leave it out to get a decorator.
         **options: As in `jax.jit`: `static_argnums`, `static_argnames`, `donate_argnums`,
             `donate_argnames`, `in_shardings`, `out_shardings`, `keep_unused`, `inline` and
-            `compiler_options`. They apply to arrays; variables keep their own sharding.
-            With `watch=False`, only modules and variables are watched for changes. Globals,
-            closures and other objects then keep their first values, as in `jax.jit`.
+            `compiler_options`. They apply to arrays, while variables keep their own sharding. JAX's
+            deprecated `device` and `backend` are not offered. With `watch=False`, only modules and
+            variables are watched for changes, and everything else keeps its first value, as in
+            `jax.jit`. A module's lists and dicts then count as part of it, unless they have more
+            than 64 items and hold no variable.
+
+    Returns:
+        A function that is called as `fun` is. It also has the methods `trace`, `lower`,
+        `eval_shape` and `clear_cache`.
+
+    Raises:
+        TraceError: When the result is called, if `fun` leaves a module changed in a way that a
+            compiled function cannot repeat, such as by counting in a plain attribute.
 
     Examples:
         >>> total = sv.Variable(0.0)
@@ -365,11 +395,10 @@ def jit(fun: Function | None = None, /, **options: Any) -> Any:
         >>> print(total.value)
         3.0
     """
-    if unknown := options.keys() - _OPTIONS:
-        raise TypeError(
-            f"sv.jit has no option {min(unknown)!r}. It takes {', '.join(sorted(_OPTIONS))}."
-        )
-    return functools.partial(jit, **options) if fun is None else Jitted(fun, options)
+    known = _Options.__annotations__.keys()
+    if unknown := options.keys() - known:
+        raise TypeError(f"sv.jit has no option {min(unknown)!r}. It takes {', '.join(known)}.")
+    return functools.partial(jit, **options) if fun is None else Jitted(fun, dict(options))
 
 
 def cached_when_eager(

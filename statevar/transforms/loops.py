@@ -61,15 +61,21 @@ class _ScanOptions(NamedTuple):
     monitors: tuple[str, ...] = ()
 
 
+# fmt: off
 @overload
 def scan(
-    f: Callable[[C, Any], tuple[C, Any]], init: C, *args: Any, record: None = None, **options: Any
+    f: Callable[[C, Any], tuple[C, Any]], init: C, xs: PyTree = ..., length: int | None = ...,
+    reverse: bool = ..., unroll: int | bool = ..., *, remat: bool = ..., progress_bar: bool = ...,
+    record: None = None, every: int = ...,
 ) -> tuple[C, PyTree]: ...
 @overload
 def scan(
-    f: Callable[[C, Any], tuple[C, Any]], init: C, *args: Any, record: object, **options: Any
+    f: Callable[[C, Any], tuple[C, Any]], init: C, xs: PyTree = ..., length: int | None = ...,
+    reverse: bool = ..., unroll: int | bool = ..., *, remat: bool = ..., progress_bar: bool = ...,
+    record: Target, every: int = ...,
 ) -> tuple[C, PyTree, dict[str, PyTree]]: ...
-@api_boundary  # type: ignore[misc]
+# fmt: on
+@api_boundary
 def scan(
     f: Callable[[C, Any], tuple[C, Any]],
     init: C,
@@ -80,10 +86,14 @@ def scan(
     *,
     remat: bool = False,
     progress_bar: bool = False,
-    record: Target = None,
+    record: Target | None = None,
     every: int = 1,
 ) -> tuple[Any, ...]:
     """As `jax.lax.scan`, for a body that reads and writes variables.
+
+    Only the variables that the body writes are carried from step to step. A variable that the body
+    returns stands for its value at that step. A dict in the carry has the first carry's order at
+    every step.
 
     Args:
         f: The body, from `(carry, x)` to `(carry, y)`.
@@ -100,6 +110,13 @@ def scan(
             of no arguments, for the history of what they return.
         every: Record only after every so many steps. The others take no memory, and call no
             function in `record`.
+
+    Returns:
+        `(carry, ys)`, or `(carry, ys, history)` with `record`.
+
+    Raises:
+        ShapeError: If the body changes the shape of a variable.
+        TraceError: If the body adds a variable to a module, as a lazy layer's first call does.
 
     Examples:
         >>> steps = sv.Variable(0.0)
@@ -125,12 +142,31 @@ def for_loop(
     *,
     remat: bool = False,
     progress_bar: bool = False,
-    record: Target = None,
+    record: Target | None = None,
     every: int = 1,
 ) -> PyTree:
-    """A `scan` with no carry: the stacked results of `f(x)` for each `x` in `xs`.
+    """Call `f(x)` for each `x` in `xs`, as one compiled loop. It is a `scan` with no carry.
 
-    With `record`, it gives those and the history.
+    Args:
+        f: The body. It gets one row of `xs`, or None if there is no `xs`.
+        xs: What to loop over. A module or variable in it is sliced along axis 0 at each step, as
+            for a stack of layers, and its writes are kept.
+        length: The number of steps, needed if there is no `xs`.
+        reverse: Whether to start from the end. Results are in the order of `xs` either way.
+        unroll: How many steps to compile together, as in `jax.lax.scan`.
+        remat: Whether to recompute each step in the backward pass, to save memory.
+        progress_bar: Whether to show a bar while the compiled loop runs.
+        record: The variables, views or modules whose values to keep after each step. A dict may
+            also hold functions of no arguments, for the history of what they return.
+        every: Record only after steps `every`, `2 * every` and so on. The others take no memory,
+            and call no function in `record`.
+
+    Returns:
+        The stacked results of `f`. With `record`, the pair of those and `{path: history}`.
+
+    Raises:
+        ShapeError: If the body changes the shape of a variable.
+        TraceError: If the body adds a variable to a module, as a lazy layer's first call does.
 
     Examples:
         >>> total = sv.Variable(0.0)
@@ -166,7 +202,7 @@ def _with_counter(f: Function, carry: PyTree, _: None) -> tuple[PyTree, None]:
 
 
 def _recording_scan(
-    f: Function, options: _ScanOptions, init: PyTree, xs: PyTree, record: Target
+    f: Function, options: _ScanOptions, init: PyTree, xs: PyTree, record: Target | None
 ) -> PyTree:
     variables, functions = recorded(record, options.every)
     options = options._replace(monitors=tuple(functions))
@@ -329,6 +365,18 @@ def _scan_in_python(
 def while_loop(cond_fun: Callable[[C], Any], body_fun: Callable[[C], C], init_val: C) -> C:
     """As `jax.lax.while_loop`. Writes in the condition are kept, the last test's too.
 
+    Args:
+        cond_fun: Is given the carry, and says whether to go on.
+        body_fun: Is given the carry, and returns the next one.
+        init_val: The first carry. It may be None if the loop works on variables alone.
+
+    Returns:
+        The last carry.
+
+    Raises:
+        ShapeError: If the body changes the shape of a variable.
+        TraceError: If the body adds a variable to a module, as a lazy layer's first call does.
+
     Examples:
         >>> size = sv.Variable(1.0)
         >>> def double(count):
@@ -410,6 +458,20 @@ def fori_loop(
     unroll: int | bool | None = None,
 ) -> C:
     """As `jax.lax.fori_loop`: a `scan` if the bounds are concrete, else a `while_loop`.
+
+    Args:
+        lower: The first index.
+        upper: One more than the last index.
+        body_fun: Is given the index and the carry, and returns the next carry.
+        init_val: The first carry.
+        unroll: How many steps to compile together, if the bounds are concrete.
+
+    Returns:
+        The last carry.
+
+    Raises:
+        ShapeError: If the body changes the shape of a variable.
+        TraceError: If the body adds a variable to a module, as a lazy layer's first call does.
 
     Examples:
         >>> total = sv.Variable(0.0)

@@ -19,12 +19,12 @@ from statevar.cells.placing import DEVICE_MEMORY, placed
 from statevar.cells.watch import changed_in_trace
 from statevar.errors import ShapeError, StateError
 from statevar.graph.filters import Filter, matching
-from statevar.graph.paths import Graph
+from statevar.graph.paths import Graph, Target
 from statevar.state.stored import cells_by_path
 from statevar.state.variable import Variable
 from statevar.transforms.wrapper import api_boundary
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Target)
 
 #: One entry of a partition spec or of the rules: a mesh axis, several, or None.
 Entry: TypeAlias = Hashable | Sequence[Hashable]

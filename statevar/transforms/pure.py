@@ -27,6 +27,16 @@ def pure(
 
     `values` is as `sv.variables(target).dict_data()`. Touching any other variable is an error.
 
+    Args:
+        fn: The function. It may read and write the target's variables.
+        target: A variable, a module, or any list, tuple or dict of them.
+
+    Returns:
+        The function `g`, which any of JAX's own transforms takes.
+
+    Raises:
+        StateError: When `g` is called, if `fn` touches a variable outside the target.
+
     Examples:
         >>> total = sv.Variable(0.0)
         >>> add = sv.pure(lambda x: total.update(total + x), {"total": total})

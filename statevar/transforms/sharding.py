@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Set
+from typing import Any, NamedTuple, overload
 
 import jax
 import numpy as np
@@ -28,12 +28,25 @@ from statevar.state.random import fork
 from statevar.transforms.device_frame import Axes, DeviceFrame, refuse_per_device
 from statevar.transforms.jit import cached_when_eager
 from statevar.transforms.placement import check_axes, check_spec, mesh_axes, shard
-from statevar.transforms.wrapper import Transformed, keeps_signature
+from statevar.transforms.wrapper import P, R, Transformed
 
 __all__ = ["shard", "shard_map"]  # version 1 pickles look for `shard` here
 
 
-@keeps_signature
+# fmt: off
+@overload
+def shard_map(
+    f: Callable[P, R], *, mesh: Mesh | AbstractMesh | None = ..., in_specs: PyTree = ...,
+    out_specs: PyTree, axis_names: Set[Hashable] = ..., check_vma: bool = ...,
+    rng_axes: Hashable | Iterable[Hashable] | None = ...,
+) -> Callable[P, R]: ...
+@overload
+def shard_map(
+    f: None = None, *, mesh: Mesh | AbstractMesh | None = ..., in_specs: PyTree = ...,
+    out_specs: PyTree, axis_names: Set[Hashable] = ..., check_vma: bool = ...,
+    rng_axes: Hashable | Iterable[Hashable] | None = ...,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+# fmt: on
 def shard_map(
     f: Function | None = None,
     *,

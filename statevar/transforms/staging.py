@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Sequence, Set
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, overload
 
 import jax
 from jax.experimental import checkify as jax_checkify
@@ -20,13 +20,11 @@ from statevar.guards import taking_notes
 from statevar.runtime.jit_options import chosen_arguments
 from statevar.transforms.jit import cached_when_eager
 from statevar.transforms.wrapper import (
+    P,
+    R,
     Transformed,
     api_boundary,
-    keeps_parameters,
-    keeps_signature,
 )
-
-R = TypeVar("R")
 
 
 class _StagedCall(NamedTuple):
@@ -57,7 +55,18 @@ def _stage_call(
     return _StagedCall(staged, split, outer)
 
 
-@keeps_signature
+# fmt: off
+@overload
+def remat(
+    fun: Callable[P, R], *, prevent_cse: bool = ..., policy: Callable[..., bool] | None = ...,
+    static_argnums: int | Sequence[int] = ..., static_argnames: str | Sequence[str] = ...,
+) -> Callable[P, R]: ...
+@overload
+def remat(
+    fun: None = None, *, prevent_cse: bool = ..., policy: Callable[..., bool] | None = ...,
+    static_argnums: int | Sequence[int] = ..., static_argnames: str | Sequence[str] = ...,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+# fmt: on
 def remat(
     fun: Function | None = None,
     *,
@@ -66,7 +75,19 @@ def remat(
     static_argnums: int | Sequence[int] = (),
     static_argnames: str | Sequence[str] = (),
 ) -> Function:
-    """As `jax.checkpoint`. The backward pass computes the function again, but not its writes.
+    """Save memory in the backward pass by computing a function again, as `jax.checkpoint` does.
+
+    The function's writes to variables still happen only once.
+
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        prevent_cse: Whether to keep the compiler from merging the two computations.
+        policy: One of `jax.checkpoint_policies`, which says what may be saved after all.
+        static_argnums: The positions of arguments that stay Python values.
+        static_argnames: The names of such arguments.
+
+    Returns:
+        A function that is called as `fun` is.
 
     Examples:
         >>> calls = sv.Variable(0.0)
@@ -102,7 +123,16 @@ def remat(
     return Transformed(Recipe(remat, fun, options), run)
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def checkify(
+    fun: Callable[P, R], errors: Set[Any] = ...,
+) -> Callable[P, tuple[jax_checkify.Error, R]]: ...
+@overload
+def checkify(
+    fun: None = None, errors: Set[Any] = ...,
+) -> Callable[[Callable[P, R]], Callable[P, tuple[jax_checkify.Error, R]]]: ...
+# fmt: on
 def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_checks) -> Function:
     """As `jax.experimental.checkify.checkify`: the result is `(error, output)`.
 
@@ -111,6 +141,9 @@ def checkify(fun: Function | None = None, errors: Set[Any] = jax_checkify.user_c
     Args:
         fun: The function. Leave it out to get a decorator.
         errors: Which of JAX's sets of checks to make, such as `checkify.float_checks`.
+
+    Returns:
+        A function of `fun`'s arguments that gives `(error, output)`.
 
     Examples:
         >>> from jax.experimental import checkify
@@ -146,6 +179,14 @@ def eval_shape(fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     So do the variables that the function adds to a module, as a lazy layer does. They stay on it,
     for `sv.restore` to fill.
 
+    Args:
+        fun: The function, or a class of modules.
+        *args: Its arguments, in which a `jax.ShapeDtypeStruct` may stand for an array.
+        **kwargs: Its keyword arguments.
+
+    Returns:
+        The function's result, with a `jax.ShapeDtypeStruct` for each array.
+
     Examples:
         >>> sv.eval_shape(lambda: sv.TrainVar((1000, 1000)))
         TrainVar(float32[1000, 1000], abstract)
@@ -153,7 +194,18 @@ def eval_shape(fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     return _stage_call(fun, args, kwargs, commits=False).staged.result_shapes(adds=True)
 
 
-@keeps_parameters
+# fmt: off
+@overload
+def make_jaxpr(
+    fun: Callable[P, Any], static_argnums: int | Sequence[int] = ...,
+    axis_env: Sequence[tuple[Hashable, int]] | None = ..., return_shape: bool = ...,
+) -> Callable[P, Any]: ...
+@overload
+def make_jaxpr(
+    fun: None = None, static_argnums: int | Sequence[int] = ...,
+    axis_env: Sequence[tuple[Hashable, int]] | None = ..., return_shape: bool = ...,
+) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
+# fmt: on
 def make_jaxpr(
     fun: Function | None = None,
     static_argnums: int | Sequence[int] = (),
@@ -164,6 +216,15 @@ def make_jaxpr(
 
     The jaxpr takes the variables that are read and then the array arguments. It gives the
     variables that are written and then the outputs.
+
+    Args:
+        fun: The function. Leave it out to get a decorator.
+        static_argnums: The positions of arguments that stay Python values.
+        axis_env: The names and sizes of the mapped axes that `fun` uses.
+        return_shape: Whether to give the shapes and dtypes of the result too.
+
+    Returns:
+        A function of `fun`'s arguments that gives the jaxpr.
 
     Examples:
         >>> total = sv.Variable(0.0)

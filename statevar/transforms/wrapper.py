@@ -7,7 +7,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, TypeVar
 
 from statevar import _jax
 from statevar._compat import reduction
@@ -15,34 +15,6 @@ from statevar.graph.callables import Function, HasRecipe, Recipe
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class Transform(Protocol):
-    """How type checkers see a transform that keeps the signature, with or without options."""
-
-    @overload
-    def __call__(self, fun: Callable[P, R], /, *args: Any, **options: Any) -> Callable[P, R]: ...
-    @overload
-    def __call__(self, **options: Any) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-
-
-class Derivative(Protocol):
-    """The same for a transform that keeps the parameters but changes the result."""
-
-    @overload
-    def __call__(
-        self, fun: Callable[P, Any], /, *args: Any, **options: Any
-    ) -> Callable[P, Any]: ...
-    @overload
-    def __call__(self, **options: Any) -> Callable[[Callable[P, Any]], Callable[P, Any]]: ...
-
-
-def keeps_signature(transform: Function) -> Transform:
-    return transform
-
-
-def keeps_parameters(transform: Function) -> Derivative:
-    return transform
 
 
 def hide_frames(error: BaseException) -> None:

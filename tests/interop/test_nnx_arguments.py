@@ -325,7 +325,7 @@ def test_what_cannot_be_kept_names_from_nnx(name):
 
 def test_other_writes_that_would_be_lost_name_from_nnx():
     model = Counter()
-    with pytest.raises(sv.TraceError, match=r"each lane in .*Counter.*sv\.from_nnx"):
+    with pytest.raises(sv.TraceError, match=r"each example in .*Counter.*sv\.from_nnx"):
         sv.vmap(lambda m, x: m(x), (None, 0))(model, jnp.arange(2.0))
     with pytest.raises(sv.TraceError, match=r"condition of a loop.*sv\.from_nnx"):
         sv.while_loop(lambda m: m(1.0) < 3, lambda m: m, model)

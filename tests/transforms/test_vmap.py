@@ -52,7 +52,7 @@ def test_a_shared_write_happens_once_and_a_per_lane_one_is_refused():
     step(XS)
     assert (calls, mean.tolist()) == (1, [2, 3])
     for write in (mean.update, lambda x: sv.cond(x[0] > 1, lambda: calls.update(5), lambda: None)):
-        with pytest.raises(sv.TraceError, match=r"each vmap lane.*test_vmap.*mapped="):
+        with pytest.raises(sv.TraceError, match=r"each example of a vmap.*test_vmap.*mapped="):
             sv.vmap(write)(XS)
     assert (calls, mean.tolist()) == (1, [2, 3])
 
@@ -145,7 +145,7 @@ def test_sum_match_sums_outputs_as_in_jax_but_never_writes():
     gain, x = sv.Variable(2.0), jnp.arange(3.0)
     expected = jax.vmap(lambda x: 2.0 * x, out_axes=None, sum_match=True)(x)
     assert sv.vmap(lambda x: gain * x, out_axes=None, sum_match=True)(x) == expected
-    with pytest.raises(sv.TraceError, match="each vmap lane"):
+    with pytest.raises(sv.TraceError, match="each example of a vmap"):
         sv.vmap(gain.update, sum_match=True)(x)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 from statevar._util.dtypes import is_key
 from statevar.graph.flax_filters import is_random_stream
@@ -81,7 +82,7 @@ class Anatomy:
                     pending.append((member, layer.child(label, type(member).__name__)))
 
 
-def _members(owner: Target) -> Iterator[Target]:
+def _members(owner: Target) -> Iterator[Any]:
     """What `owner` holds, itself included, each once and without entering another module."""
     visits = walk(owner, enters=lambda node: node is owner or not isinstance(node, Module))
     return iter({id(node): node for node, _, _ in visits}.values())
