@@ -27,13 +27,37 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - tour.md
-  - State: [variables.md, modules.md, recipes.md, constrained.md, stack.md]
-  - Computing: [transforms.md, python-state.md, errors.md, sharp-edges.md, libraries.md, shipping.md, flax.md, sharding.md, multi-process.md]
-  - Storing: [checkpoints.md, clusters.md, model-files.md, checkpoint-format.md, model-format.md]
-  - Looking inside: [reports.md, cli.md]
-  - examples.md
-  - performance.md
-  - Coming from elsewhere: [from-brainpy.md, from-nnx.md]
-  - api.md
-  - Changing statevar: [internals.md, contributing.md]
+  - tutorial.md
+  - Guides:
+      - guides/flax-layers.md
+      - guides/from-nnx.md
+      - guides/from-brainpy.md
+      - guides/fine-tune.md
+      - guides/mixed-precision.md
+      - guides/change-a-model.md
+      - guides/shard.md
+      - guides/simulate.md
+      - guides/posterior.md
+      - guides/other-libraries.md
+      - guides/checkpoints.md
+      - guides/orbax.md
+      - guides/cluster.md
+      - guides/model-files.md
+      - guides/inspect.md
+      - guides/retracing.md
+  - Explanation:
+      - explanation/state.md
+      - explanation/transforms.md
+      - explanation/durability.md
+      - explanation/performance.md
+      - explanation/internals.md
+  - Reference:
+      - reference/api.md
+      - reference/errors.md
+      - reference/limits.md
+      - reference/examples.md
+      - reference/cli.md
+      - reference/checkpoint-format.md
+      - reference/model-format.md
+      - reference/upgrading.md
+      - reference/contributing.md

@@ -1,4 +1,7 @@
-"""Turning an object graph into the nodes of a model file. docs/model-format.md specifies them."""
+"""Turning an object graph into the nodes of a model file.
+
+docs/reference/model-format.md specifies them.
+"""
 
 from __future__ import annotations
 

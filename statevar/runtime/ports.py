@@ -19,7 +19,7 @@ from statevar._jax import jaxprs
 from statevar._util.dtypes import is_key
 from statevar.runtime import pack_math
 
-# Measured on CPU; docs/performance.md gives the reasons.
+# Measured on CPU; docs/explanation/performance.md gives the reasons.
 DONATE_FROM_BYTES = 1 << 17
 DONATE_FROM_COUNT = 4
 SLIGHT_STATE_BYTES = 1 << 25

@@ -1,8 +1,9 @@
 """Every Python block of the README and the manual, and every notebook, runs with no warning.
 
-A `text` block that follows a Python block is what that prints.
+What a block prints must be the `text` block that follows it, in which `...` stands for anything.
 """
 
+import doctest
 import re
 import subprocess
 import sys
@@ -26,8 +27,9 @@ def blocks_of(page):
     return [(textwrap.dedent(match[2]), textwrap.dedent(match[3] or "")) for match in found]
 
 
-def lines_of(text):
-    return [line.rstrip() for line in text.strip().splitlines()]
+def matches(shown, printed):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(shown, printed, flags)
 
 
 @pytest.mark.parametrize("page", list(filter(blocks_of, PAGES)), ids=lambda page: page.name)
@@ -38,7 +40,7 @@ def test_page(page, tmp_path):
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     for (_, shown), printed in zip(blocks, result.stdout.split(END_OF_BLOCK), strict=False):
-        assert lines_of(printed) == lines_of(shown) or not shown
+        assert matches(shown, printed), printed
 
 
 @pytest.mark.slow
@@ -51,3 +53,9 @@ def test_notebook(path, tmp_path):
     notebook.cells.insert(0, nbformat.v4.new_code_cell(NO_WARNINGS))
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=300)
     assert all(cell.execution_count for cell in notebook.cells if cell.cell_type == "code")
+
+
+def test_the_example_in_the_readme_runs_twice(tmp_path):
+    ((code, _),) = blocks_of(ROOT / "README.md")
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -70,7 +70,7 @@ def damage(folder, values):
 
 
 def edit_manifest(folder, change):
-    """Change the manifest and give it a valid checksum, as docs/checkpoint-format.md says."""
+    """Change the manifest and give it a valid checksum, as the format specifies."""
     data = json.loads((folder / "statevar.json").read_bytes())
     del data["crc32"]
     change(data)

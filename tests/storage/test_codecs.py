@@ -226,8 +226,14 @@ def test_every_trusted_name_exists_and_round_trips(again):
 
 
 def test_the_manual_lists_every_trusted_function():
-    manual = (pathlib.Path(__file__).parents[2] / "docs" / "model-files.md").read_text("utf-8")
-    listed = set(re.findall(r"\w+", manual.partition("## What loading may build")[2]))
+    manual = (pathlib.Path(__file__).parents[2] / "docs/reference/model-format.md").read_text(
+        "utf-8"
+    )
+    listed = set(
+        re.findall(
+            r"\w+", manual.partition("## What loading may build")[2].partition("## Layout")[0]
+        )
+    )
     names = [name.rpartition(".") for name in model_names.TRUSTED]
     assert {short for home, _, short in names if home != "statevar"} <= {
         *listed,

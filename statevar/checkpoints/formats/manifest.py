@@ -1,6 +1,6 @@
 """`statevar.json`: what a checkpoint holds, where, and with which checksums.
 
-docs/checkpoint-format.md specifies it.
+docs/reference/checkpoint-format.md specifies it.
 """
 
 from __future__ import annotations
