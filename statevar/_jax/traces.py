@@ -8,7 +8,6 @@ import inspect
 import os
 import sys
 import types
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -64,22 +63,19 @@ def may_be_cached(trace: Trace) -> bool:
     return trace is not EAGER and type(trace).__name__ not in _UNCACHED_TRACES
 
 
-def outermost_traced_function() -> weakref.ref[Any] | None:
-    """The function by which JAX's caches will know the trace under way, if it can be found."""
-    found: Any = None
+def traced_functions() -> list[Any]:
+    """The functions by which JAX's caches will know the traces under way, the outermost first."""
+    found: list[Any] = []
     frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         is_tracing = frame.f_code.co_name.startswith("trace_to_jaxpr")
         if is_tracing and frame.f_globals["__name__"].startswith("jax."):
-            found = frame.f_locals.get("fun")
+            function: Any = frame.f_locals.get("fun")
+            found.insert(0, function.f if type(function).__name__ == "WrappedFun" else function)
         frame = frame.f_back
-    found = found.f if type(found).__name__ == "WrappedFun" else found
-    if "custom_derivatives" in str(getattr(found, "__module__", "")):
-        return None  # a rule is traced late, for a staged function whose guards cover it
-    try:
-        return weakref.ref(found)
-    except TypeError:
-        return None
+    # A rule is traced late, for a staged function whose guards cover it.
+    is_rule = found and "custom_derivatives" in str(getattr(found[0], "__module__", ""))
+    return [] if is_rule else found
 
 
 def is_staging(trace: Trace = None) -> bool:

@@ -21,6 +21,7 @@ if the traced function is still there to be called.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import gc
 import weakref
@@ -31,7 +32,7 @@ import jax
 
 from statevar import _jax
 from statevar._util.signals import in_handler
-from statevar._util.user_code import warn
+from statevar._util.user_code import is_users, warn
 from statevar.cells.watch_state import MEMBERS, HasWatchState, VariableState, WatchState
 from statevar.errors import TraceError
 
@@ -71,8 +72,9 @@ def cached_read(
         f"Reading {variable} here would let JAX freeze its value into cached code (jax.jit, "
         "lax.scan, lax.cond, jax.checkpoint, a solver or sampler...). Put sv.jit around the "
         "outermost such call, as in sv.jit(lambda: solve(model))(). If the code assigns variables "
-        "too, and for eval_shape, make_jaxpr and export, use statevar's own transform. For a "
-        "custom derivative rule, read .value first and pass that as an argument."
+        "too, and for eval_shape, make_jaxpr and export, use statevar's own transform. Or "
+        "read its .value before that call, as a custom derivative rule or a scan inside "
+        "sv.sample_priors needs. For a solver's adjoint, use sv.as_function inside sv.jit."
     )
 
 
@@ -108,14 +110,19 @@ def bake_in_attribute(owner: HasWatchState, what: str, way_in: OpenToJax) -> Non
         owner._watch_state.baked_in[what] = weakref.ref(way_in)
 
 
-def note_traced_attribute(owner: HasWatchState, name: str) -> None:
-    """Plain JAX is tracing a function that reads the attribute, outside any staging of ours."""
-    state, function = owner._watch_state, _jax.outermost_traced_function()
-    if function is None or state.home is not None:
+def note_traced_attribute(owner: HasWatchState, name: str, is_staged: bool) -> None:
+    """Plain JAX is tracing a function that reads the attribute, and will cache what that gives."""
+    state = owner._watch_state
+    if state.home is not None:
         return
     state.traced_by = state.traced_by or {}
-    known = state.traced_by.get(name, [])
-    state.traced_by[name] = [function, *(f for f in known if f() is not None and f is not function)]
+    known = [ref for ref in state.traced_by.get(name, ()) if ref() is not None]
+    # Under a staging of ours, JAX's caches have our key. So there only the outermost counts.
+    for depth, function in enumerate(_jax.traced_functions()[: 1 if is_staged else None]):
+        if not depth or is_users(getattr(function, "__module__", None) or "jax"):
+            with contextlib.suppress(TypeError):  # it takes no weak references
+                known += [] if weakref.ref(function) in known else [weakref.ref(function)]
+    state.traced_by[name] = known
 
 
 def _is_any_in_use(functions: Sequence[weakref.ref[Any]]) -> bool:

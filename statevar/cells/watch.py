@@ -16,9 +16,8 @@ from statevar.errors import TraceError
 def note_read(owner: HasWatchState, what: str, reading: Reading = Reading.WHOLE) -> None:
     """Tell the open frames that their functions depend on an attribute, or on `MEMBERS`."""
     frame = current_frame()
-    is_ours = frame is not None and (frame.is_staged or _is_open_to_jax(frame))
-    if not is_ours and what != MEMBERS and _jax.is_staging():
-        plain_jax.note_traced_attribute(owner, what)
+    if what != MEMBERS and _is_for_a_cache_of_jax(frame):
+        plain_jax.note_traced_attribute(owner, what, frame is not None and frame.is_staged)
     if frame is None:
         return
     original = owner._watch_state.original
@@ -37,10 +36,16 @@ def note_read(owner: HasWatchState, what: str, reading: Reading = Reading.WHOLE)
         plain_jax.bake_in_attribute(owner, what, frame.open_to_jax)
 
 
-def _is_open_to_jax(frame: Frame) -> bool:
+def _is_for_a_cache_of_jax(frame: Frame | None) -> bool:
+    """Whether plain JAX is tracing here, or around our transforms, with no way in of ours."""
+    if frame is None:
+        return _jax.is_staging()
+    is_staged = frame.is_staged
     while frame.parent is not None:
         frame = frame.parent
-    return frame.open_to_jax is not None and _jax.is_staging(frame.trace)
+    if frame.open_to_jax is not None and _jax.is_staging(frame.trace):
+        return False
+    return _jax.is_staging(frame.outer_trace) if is_staged else _jax.is_staging()
 
 
 def note_change(owner: HasWatchState, *whats: str) -> None:

@@ -29,7 +29,12 @@ from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Graph, Target
 from statevar.state.forms import unit_and_rawness
 from statevar.state.stored import variable_of
-from statevar.state.terms import has_transform, note_raw_arrays, warn_if_made_by_hand
+from statevar.state.terms import (
+    has_transform,
+    note_raw_arrays,
+    warn_if_made_by_hand,
+    warn_if_raw,
+)
 from statevar.state.variable import Variable
 
 
@@ -222,10 +227,13 @@ def _checked_plan(source: Source, target: Target, options: matching.Options) -> 
 
 def _warn_of_raw_values(given: Mapping[str, Any], source: Any, plan: matching.Plan) -> None:
     raw: dict[Variable, list[Any]] = {}
+    values: dict[Variable, list[Any]] = {}
     for match in plan.matches.values():
         entry, variable = match.entries[0], variable_of(match.cell)
-        if has_transform(variable) and not entry.kinds and not match.is_in_own_terms:
-            raw.setdefault(variable, []).append(source.given.get(entry.path))
+        if has_transform(variable) and not entry.kinds:
+            meant = values if match.is_in_own_terms else raw
+            meant.setdefault(variable, []).append(source.given.get(entry.path))
+    warn_if_raw(values)
     warn_if_made_by_hand(raw, given.keys())
 
 
@@ -258,6 +266,8 @@ def _read_all(source: Source) -> dict[str, np.ndarray]:
         for name in source.entries:
             arrays[name] = source.read(name)
             bar.update(arrays[name].nbytes)
+            if unit_and_rawness(source.entries[name].meaning)[1]:
+                note_raw_arrays([arrays[name]])
     if problems := source.file_problems():
         raise source.damaged(problems)
     is_raw = {name: unit_and_rawness(entry.meaning)[1] for name, entry in source.entries.items()}

@@ -21,7 +21,7 @@ from statevar.graph.filters import variables
 from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Target
 from statevar.state.arraylike import unwrap
-from statevar.state.constraints import Bijector, inverse
+from statevar.state.constraints import Bijector, inverse, keep_exact
 from statevar.state.containers import VarDict, VarList
 from statevar.state.forms import PLAIN, Form, is_inexact
 from statevar.state.module import Module
@@ -234,7 +234,8 @@ class Selection:
             frame.substitute(cell, value)
         # These come last, since a transform may have variables of its own among the others.
         for cell, value in presented.items():
-            frame.substitute(cell, inverse(self._transforms[cell], value))
+            transform = self._transforms[cell]
+            frame.substitute(cell, keep_exact(transform, inverse(transform, value), value))
 
         tree = _without_marks(self._tree)
         taken = {*self._cells.values(), *(place for _, place in self._views.values())}

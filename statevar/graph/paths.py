@@ -68,7 +68,9 @@ def children(node: Any, opaque: list[object] | None = None) -> dict[str, Any]:
             keys.append(key)
             kept.append(unmarked(child))
         elif opaque is not None and type(child) not in _DATA:
-            opaque.append(child)
+            # A prior's function may well read variables that belong elsewhere.
+            is_prior = key == "prior" and isinstance(node, Variable) and callable(child)
+            opaque += [] if is_prior else [child]
     if not kept:  # as for most variables, which are most of a model
         return {}
     return dict(zip(labels(keys), kept, strict=True))

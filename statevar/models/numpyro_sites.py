@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
 from statevar import _jax
+from statevar._util.user_code import warn
 from statevar.errors import ShapeError, StateError
 from statevar.models.priors import Withholding, with_values
 from statevar.state.arraylike import unwrap
@@ -41,8 +42,28 @@ def sample(path: str, variable: Variable, prior: Any, sampled: Collection[Variab
         prior = _for_all_elements(prior, variable)
     support = _support(prior, variable)
     if support is not None:
+        if _is_cut_by_others(variable, prior):
+            warn(
+                f"The prior of {variable._subject} is a function, and reaches beyond the bounds of "
+                "that variable. It is cut off there but not scaled up, which shifts the posterior "
+                "of the variables that it reads. Use a prior that keeps within the bounds, such as "
+                "HalfNormal or TruncatedNormal."
+            )
         prior = _Restricted(prior, support, variable, sampled)
     return numpyro.sample(path, prior)
+
+
+def _is_cut_by_others(variable: Variable, prior: Any) -> bool:
+    is_function = not hasattr(variable.prior, "log_prob")
+    return (
+        is_function and isinstance(prior, Distribution) and _base(prior.support) is constraints.real
+    )
+
+
+def _base(support: Any) -> Any:
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
 
 
 def _for_all_elements(prior: Distribution, variable: Variable) -> Distribution:
@@ -78,9 +99,7 @@ def _support(prior: Any, variable: Variable) -> Any:
 
 def _within_bounds(support: Any, transform: Bounds) -> Any:
     low, high = transform._limits
-    own = support
-    while hasattr(own, "base_constraint"):
-        own = own.base_constraint
+    own = _base(support)
     if own is not None and (own.event_dim or own.is_discrete):
         return None
     own_low, own_high = getattr(own, "lower_bound", -np.inf), getattr(own, "upper_bound", np.inf)

@@ -88,6 +88,15 @@ def gradient_arrays(variable: Variable, given: PyTree, unit_of_loss: Any = None)
     )
 
 
+def gradient_by_path(trained: Params, grads: PyTree, unit_of_loss: Any) -> dict[str, jax.Array]:
+    """What Optax is to see of a gradient that was taken by `trained`."""
+    by_cell: dict[Cell, jax.Array] = {}
+    for path, variable in trained.items():
+        by_cell |= gradient_arrays(variable, grads[path], unit_of_loss)
+    cells = differentiated_arrays(trained)
+    return conjugated({path: by_cell[cell] for path, cell in cells.items()}, True)
+
+
 def raw_gradient(given: Any, cell: Cell, path: str, is_in_own_terms: bool) -> jax.Array:
     """The gradient of what is stored, perhaps with a leading axis for examples."""
     form = variable_of(cell)._form if is_in_own_terms else PLAIN

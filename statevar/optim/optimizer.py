@@ -38,6 +38,7 @@ from statevar.optim.arrays import (
     differentiated_arrays,
     find_params,
     gradient_arrays,
+    gradient_by_path,
     optax_arrays,
     raw_gradient,
     taken_by,
@@ -245,14 +246,13 @@ class Optimizer(Module):
                     commit(before)
                     return magnitude(unwrap(loss(*args)[0] if has_aux else loss(*args)))
 
-            by_cell: dict[Cell, jax.Array] = {}
+            # A line search needs the slope of the loss's own number, whatever unit that is in.
             (unit_of_loss,) = units_of(result[0] if has_aux else result)
-            for path, variable in trained.items():
-                by_cell |= gradient_arrays(variable, grads[path], unit_of_loss)
-            grads = conjugated({path: by_cell[c] for path, c in trained_arrays.items()}, True)
+            slopes = gradient_by_path(trained, grads, unit_of_loss)
+            grads = slopes if unit_of_loss is None else gradient_by_path(trained, grads, None)
             supplied = {
                 "value": magnitude(result[0] if has_aux else result),
-                "grad": nesting.nested(with_zeros(grads, arrays)),
+                "grad": nesting.nested(with_zeros(slopes, arrays)),
                 "value_fn": trial,
             }
             self._step(params, grads, supplied | extra)

@@ -179,9 +179,9 @@ def summary(
     Args:
         model: A module. It may be abstract, from `eval_shape`.
         *inputs: What to call it with. Arrays and `jax.ShapeDtypeStruct`s are traced, and anything
-            else is passed as it is. A tuple of ints stands for a float array of that shape, unless
-            the model needs the tuple, and one dict may give shapes by argument name. With no
-            inputs, the rows give the structure and the counts alone.
+            else is passed as it is. A tuple of ints stands for an array of that shape, of floats or
+            else of integers, unless the model needs the tuple. One dict may give shapes by argument
+            name. With no inputs, the rows give the structure and the counts alone.
         depth: Layers nested deeper than this are counted in the row of the one around them.
         method: The method to call, in place of `__call__`.
         kwargs: Keyword inputs.

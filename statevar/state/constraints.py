@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import weakref
 from typing import Any, TypeAlias
 
 import jax
@@ -257,7 +258,25 @@ class Stacked:
         return is_alike and equality_key(vars(self)) == equality_key(vars(other))
 
 
+#: By the id of a traced raw value, the transform and the value that it was made from.
+_exact_values: dict[int, tuple[Bijector, jax.Array]] = {}
+
+
+def keep_exact(transform: Bijector, raw: jax.Array, value: jax.Array) -> jax.Array:
+    """Have `raw` give back `value` itself, for a derivative by that. Returns `raw`.
+
+    Near a bound, the slopes of the inverse and of the transform cancel to mere rounding error.
+    """
+    if isinstance(transform, Bounds) and isinstance(raw, _jax.Tracer) and raw is not value:
+        exact = jnp.where(jnp.isnan(raw), jnp.nan, value).astype(raw.dtype)
+        _exact_values[id(raw)] = transform, exact
+        weakref.finalize(raw, _exact_values.pop, id(raw), None)
+    return raw
+
+
 def constrained(transform: Bijector, raw: jax.Array) -> jax.Array:
+    if id(raw) in _exact_values and _exact_values[id(raw)][0] is transform:
+        return _exact_values[id(raw)][1]
     return transform(raw) if _is_numpyro(transform) else transform.forward(raw)
 
 

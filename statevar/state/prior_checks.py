@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 
 from statevar._util.attributes import attributes
 from statevar._util.trees import Stateful, is_stateful, leaves
-from statevar._util.user_code import warn
+from statevar._util.user_code import is_users, warn
 
 #: How many calls may lie between a distribution's constructor and its look at an argument.
 _DEEPEST_HELPER = 7
@@ -46,21 +47,28 @@ def copied_prior(prior: types.FunctionType, memo: dict[int, Any]) -> types.Funct
 
     Python's own would share the function, so the copy's prior would follow the original.
     """
-    if not prior.__closure__:
+    if id(prior) in memo:
+        return memo[id(prior)]
+    if not (prior.__closure__ or prior.__defaults__ or prior.__kwdefaults__):
         return prior
-    cells = tuple(_copied_cell(cell, memo) for cell in prior.__closure__)
-    twin = types.FunctionType(prior.__code__, prior.__globals__, None, prior.__defaults__, cells)
-    twin.__kwdefaults__ = prior.__kwdefaults__
+    closure = prior.__closure__ or ()
+    cells = tuple(types.CellType() for _ in closure)
+    twin = memo[id(prior)] = types.FunctionType(prior.__code__, prior.__globals__, closure=cells)
+    for old, new in zip(closure, cells, strict=True):
+        with contextlib.suppress(ValueError):  # its name is not bound yet
+            new.cell_contents = _copied_if_stateful(old.cell_contents, memo)
+    twin.__defaults__ = tuple(_copied_if_stateful(x, memo) for x in prior.__defaults__ or ())
+    keywords = (prior.__kwdefaults__ or {}).items()
+    twin.__kwdefaults__ = {name: _copied_if_stateful(x, memo) for name, x in keywords}
     return twin
 
 
-def _copied_cell(cell: types.CellType, memo: dict[int, Any]) -> types.CellType:
-    try:
-        held = cell.cell_contents
-    except ValueError:  # its name is not bound yet
-        return cell
-    has_state = any(map(is_stateful, leaves(held, is_stateful)))
-    return types.CellType(copy.deepcopy(held, memo)) if has_state else cell
+def _copied_if_stateful(held: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(held, types.FunctionType):
+        return copied_prior(held, memo) if is_users(held.__module__) else held
+    owner = held.__self__ if isinstance(held, types.MethodType) else held
+    has_state = any(map(is_stateful, leaves(owner, is_stateful)))
+    return copy.deepcopy(held, memo) if has_state else held
 
 
 def note_if_given_to_distribution(variable: object) -> None:

@@ -22,6 +22,7 @@ from statevar.state.terms import (
     has_transform,
     note_raw_arrays,
     note_raw_mapping,
+    note_value_arrays,
     warn_if_made_by_hand,
 )
 from statevar.state.variable import Variable
@@ -189,6 +190,7 @@ class VariableStack(dict[Any, Variable]):
         data = {key: v._read_value() if key in own else v._read_stored() for key, v in self.items()}
         raw = [key for key, variable in self.items() if has_transform(variable) and key not in own]
         note_raw_mapping([self[key] for key in raw], data)
+        note_value_arrays(jax.tree.leaves([data[key] for key in own if key in data]))
         note_raw_arrays(jax.tree.leaves([data[key] for key in raw]))
         return data
 

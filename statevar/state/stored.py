@@ -16,6 +16,7 @@ from statevar.cells.cell import Cell
 from statevar.cells.convert import Placeholder
 from statevar.cells.frames import Frame, current_frame, peek
 from statevar.errors import StateError
+from statevar.state.terms import warn_if_raw
 from statevar.state.variable import Variable
 
 
@@ -75,6 +76,7 @@ def write_in_terms(
 ) -> None:
     """Assign all or none: the `.value` of those that are `in_own_terms`, and what others store."""
     raw = {v: as_stored(v, value) for v, value in given.items() if v not in in_own_terms}
+    warn_if_raw({v: value for v, value in given.items() if v not in raw})
     names = None if subjects is None else [subjects[variable] for variable in raw]
     with contextlib.nullcontext() if len(raw) == len(given) else access.all_or_nothing():
         write_stored(raw, raw.values(), check=check, subjects=names)

@@ -42,6 +42,36 @@ def note_raw_arrays(arrays: Iterable[Any]) -> None:
     _raw_arrays.update({id(array): array for array in arrays})
 
 
+#: The same for the values that a target from `sv.constrained` handed out.
+_value_arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+#: The signatures of mappings that `pure` has returned. They suit any model of the same kind.
+_pure_mappings: set[int] = set()
+
+
+def note_value_arrays(arrays: Iterable[Any]) -> None:
+    _value_arrays.update({id(array): array for array in arrays})
+
+
+def note_pure_mapping(keys: Collection[Any]) -> None:
+    _pure_mappings.add(_signature(keys))
+
+
+def warn_if_raw(values: Mapping[Variable, Any]) -> None:
+    """`values` has what constrained variables are to have as their `.value`."""
+    for variable, value in values.items():
+        if any(id(leaf) in _raw_arrays for leaf in _arrays_in(value)):
+            warn(
+                f"The array for {variable._subject} is a raw one, from a checkpoint or from "
+                "dict_data(), but sv.constrained takes it as the value. Give the target itself."
+            )
+            return
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    leaves = jax.tree.leaves(value, lambda node: isinstance(node, Variable))
+    return [leaf for leaf in leaves if not isinstance(leaf, Variable)]
+
+
 def note_raw_mapping(variables: Iterable[Variable], keys: Collection[Any]) -> None:
     """Whatever is computed from a mapping with `jax.tree.map` has the same keys."""
     constrained = list(filter(has_transform, variables))
@@ -60,11 +90,12 @@ def warn_if_made_by_hand(raw: Mapping[Variable, Any], keys: Collection[Any] | No
     signature = _signature(keys) if constrained and keys is not None else None
     for variable in constrained:
         state = variable._watch_state
-        leaves = jax.tree.leaves(raw[variable], lambda node: isinstance(node, Variable))
-        arrays = [leaf for leaf in leaves if not isinstance(leaf, Variable)]
+        arrays = _arrays_in(raw[variable])
         is_round_trip = signature is None or signature in state.raw_mappings
-        is_typed = any(type(leaf) in (int, float) for leaf in arrays)
-        if is_typed or not (is_round_trip or all(map(_was_handed_out, arrays))):
+        if signature in _pure_mappings:
+            is_round_trip |= all(isinstance(leaf, jax.Array) for leaf in arrays)
+        is_value = any(type(leaf) in (int, float) or id(leaf) in _value_arrays for leaf in arrays)
+        if is_value or not (is_round_trip or all(map(_was_handed_out, arrays))):
             for each in constrained:
                 each._watch_state.has_warned_of_raw = True
             warn(

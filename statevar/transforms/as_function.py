@@ -33,6 +33,7 @@ from statevar.graph.callables import Function, function_name
 from statevar.graph.marks import in_own_terms
 from statevar.graph.paths import Target
 from statevar.state.arraylike import unwrap
+from statevar.state.constraints import keep_exact
 from statevar.state.terms import note_raw_mapping, warn_if_made_by_hand
 from statevar.state.variable import Variable
 from statevar.state.view import VariableView
@@ -188,7 +189,9 @@ class OfParameters:
                 continue
             by_cell = arrays_by_cell(variable, value, "params")
             if variable in own:
-                by_cell = {cell: variable._raw_for(cell, x) for cell, x in by_cell.items()}
+                for cell, array in by_cell.items():
+                    raw = variable._raw_for(cell, array)
+                    by_cell[cell] = keep_exact(variable._form.transform, raw, array)
             access.write_all(by_cell, by_cell.values())
 
     def __repr__(self) -> str:

@@ -27,6 +27,7 @@ from statevar.transforms.differentiation import (
 from statevar.transforms.units import (
     as_weights,
     in_physical_units,
+    in_units_of,
 )
 from statevar.transforms.wrapper import P, Transformed, api_boundary
 
@@ -398,7 +399,7 @@ def jvp(
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise TypeError("The primals and tangents of sv.jvp must be tuples or lists.")
     run = Differentiation(lambda args, _: fun(*args), tuple(primals), has_aux)
-    given = run.selection.flattened(tuple(tangents), "tangents")
+    given = run.selection.flattened(in_units_of(tuple(primals), tuple(tangents)), "tangents")
     flat = list(map(_varying_like, given, run.selection.primals))
     output, tangent, carried = run.apply(lambda f, p: jax.jvp(f, (p,), (flat,), has_aux=True))
     output, tangent, aux = run.in_order(output), run.in_order(tangent), run.finish(carried)

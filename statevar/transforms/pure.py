@@ -14,6 +14,7 @@ from statevar.errors import StateError
 from statevar.graph.callables import Function, Recipe
 from statevar.graph.filters import variables
 from statevar.graph.paths import Target
+from statevar.state.terms import has_transform, note_pure_mapping
 from statevar.transforms.wrapper import Transformed
 
 P = ParamSpec("P")
@@ -69,6 +70,8 @@ def run_purely(
     with frame:
         members.assign(values)
         output = values_of_outer(fn(*args, **kwargs), frame.opened)
+        if any(map(has_transform, members.values())) and not members._keys_in_own_terms:
+            note_pure_mapping(members)
         return members.dict_data(), output
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from statevar._util import trees
 from statevar._util.quantities import is_traced_quantity, magnitude, one_in_unit_of
-from statevar._util.trees import PyTree
+from statevar._util.trees import PyTree, is_stateful
 
 
 def units_of(output: PyTree) -> list[Any]:
@@ -30,7 +30,10 @@ def in_physical_units(derivative: PyTree, unit: Any) -> PyTree:
 
     def entry(node: Any) -> Any:
         if is_traced_quantity(node):  # of a second derivative, it holds the other input's
-            return in_physical_units(magnitude(node), unit / one_in_unit_of(node))
+            ratio = unit / one_in_unit_of(node)
+            # Where units cancel, a bare number would get its input's unit in the next derivative.
+            ratio = ratio if is_traced_quantity(ratio) else type(unit)(ratio)
+            return in_physical_units(magnitude(node), ratio)
         is_inexact = jnp.issubdtype(node.dtype, jnp.inexact)
         return _with_unit(node, unit) if is_inexact else node
 
@@ -53,6 +56,19 @@ def in_first_unit(arrays: Sequence[jax.Array], units: Sequence[Any]) -> list[jax
         error.add_note("This derivative adds up the outputs. For a derivative of each, use jacrev.")
         raise
     return list(map(_with_unit, map(jnp.asarray, arrays), factors))
+
+
+def in_units_of(primals: PyTree, tangents: PyTree) -> PyTree:
+    """The tangents of quantities, converted. Another dimension is an error."""
+
+    def is_leaf(node: object) -> bool:
+        return is_stateful(node) or is_traced_quantity(node)
+
+    def converted(primal: Any, tangent: Any) -> Any:
+        return 0 * one_in_unit_of(primal) + tangent if is_traced_quantity(primal) else tangent
+
+    has_units = any(map(is_traced_quantity, jax.tree.leaves(primals, is_leaf)))
+    return jax.tree.map(converted, primals, tangents, is_leaf=is_leaf) if has_units else tangents
 
 
 def as_weights(cotangent: PyTree, units: Sequence[Any]) -> PyTree:

@@ -174,3 +174,17 @@ def test_an_attribute_that_plain_jax_has_traced_does_not_go_stale_in_silence():
     model.rate, model.other = 2.0, 0.0
     with pytest.warns(sv.StateWarning, match=r"Module\.rate has changed.*sv\.jit"):
         model.rate = 3.0
+
+
+@pytest.mark.parametrize("inner", [sv.jit, jax.jit])
+def test_it_does_not_go_stale_under_two_transforms_either(inner):
+    model = sv.Module()
+    model.rate = 1.0
+    kept = inner(lambda y: model.rate * y)
+    if inner is sv.jit:
+        kept(1.0)
+        kept = jax.jit(kept)
+    jax.lax.map(lambda y: kept(y), jnp.float32([1]))
+    kept(1.0)
+    with pytest.warns(sv.StateWarning, match="rate has changed"):
+        model.rate = 2.0

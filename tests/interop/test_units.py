@@ -116,3 +116,27 @@ def test_brainunit_never_takes_a_variable_for_a_bare_number(name):
 def test_unxt_knows_a_variable(function):
     length = sv.Variable(unxt.Quantity(jnp.ones(2), "m"))
     assert repr(function(length)) == repr(function(length.value))
+
+
+def test_a_tangent_is_converted_to_the_unit_of_its_primal(q):
+    same(sv.jvp(lambda x: x**2, (q(3, "mm"),), (q(1, "cm"),))[1], q(60, "mm**2"))
+    with pytest.raises(Exception, match=r"(?i)unit|convert"):
+        sv.jvp(lambda x: x**2, (q(3, "mm"),), (q(1, "ms"),))
+
+
+def test_units_that_cancel_are_still_units_to_the_next_derivative(q):
+    same(sv.grad(sv.grad(lambda x: x * x / q(1, "mV")))(q(3, "mV")), q(2, "mV**-1"))
+
+
+@pytest.mark.parametrize(("power", "slope"), [(1, 1), (2, 6)])
+def test_minimize_and_update_take_the_same_step(q, power, slope):
+    """The square is in cm**2, and its gradient is a length."""
+    a, b = sv.TrainVar(q(3, "mm")), sv.TrainVar(q(3, "mm"))
+
+    def loss(length):
+        return (q(0, "cm" if power == 2 else "mm") + length.value) ** power
+
+    sv.Optimizer(a, optax.sgd(0.1)).minimize(loss, a)
+    sv.Optimizer(b, optax.sgd(0.1)).update(sv.grad(loss)(b))
+    for length in (a, b):
+        same(length.value, q(3 - 0.1 * slope, "mm"))

@@ -104,7 +104,7 @@ def test_round_trips_are_quiet(tmp_path):
     data = sv.variables(model).dict_data()
     sv.variables(Gaussian()).assign(jax.device_get(data))
     sv.variables(model).assign(jax.tree.map(lambda x: x + 0, data))
-    sv.variables(model).assign(jax.jit(sv.pure(model.loss, model))(data)[0])
+    sv.variables(Gaussian()).assign(jax.jit(sv.pure(model.loss, model))(data)[0])
     sv.save(tmp_path / "saved", sv.constrained(model))
     for target in (other, sv.constrained(other)):
         other.noise = 1.0
@@ -171,3 +171,26 @@ def test_a_model_file_keeps_the_mark(select, tmp_path):
     close(loaded.target.dict_data(), dict(own.dict_data()))
     sv.save_model(tmp_path / "model", own)
     close(sv.load_model(tmp_path / "model").dict_data(), dict(own.dict_data()))
+
+
+@pytest.mark.parametrize("value", [1e-2, 1e-7, 1e-12])
+def test_derivatives_stay_exact_near_a_bound(value):
+    v = sv.TrainVar(value, transform=sv.positive())
+    curvature = sv.jit(sv.hessian(lambda: v * v / 2 + v, wrt=sv.constrained(v)))()
+    assert_allclose(curvature, 1, rtol=1e-6)
+    function, _ = sv.as_function(lambda: (v + 1) ** 2, sv.constrained(v))
+    assert jax.grad(function)(0.0) == 2
+    assert jnp.isnan(jax.jit(function)(-1.0))
+
+
+def test_arrays_that_were_handed_out_in_the_other_terms_warn(tmp_path):
+    model = Gaussian()
+    own, raw = sv.constrained(model), sv.variables(model)
+    sv.save(tmp_path / "saved", own)
+    with pytest.warns(sv.StateWarning, match="is a raw one"):
+        sv.restore(sv.load_arrays(tmp_path / "saved"), own)
+    model.noise = 1.0
+    with pytest.warns(sv.StateWarning, match="is a raw one"):
+        own.assign(raw.dict_data())
+    with pytest.warns(sv.StateWarning, match="taken as its raw"):
+        raw.assign(own.dict_data())

@@ -158,3 +158,25 @@ def test_a_variable_that_numpyro_gives_to_numpy_names_the_fix():
     model.effects.prior = lambda: dist.Normal(model.mu, model.tau)
     with pytest.raises(Exception, match=r"\.value"):
         sv.grad(sv.jit(lambda: sv.log_prior(model)), wrt=model)()
+
+
+def test_a_copy_follows_defaults_helpers_and_methods_too():
+    model = WithMethod()
+    method = model.prior_of_effects
+
+    def helper(tau=model.tau):
+        return tau.value
+
+    for prior in (lambda: dist.Normal(model.mu, helper()), lambda: method()):
+        model.effects.prior = prior
+        twin, expected = copy.deepcopy(model), Schools()
+        twin.tau = expected.tau = 4.0
+        assert_allclose(sv.log_prior(twin), sv.log_prior(expected))
+    assert_allclose(sv.log_prior(model.effects), dist.Normal(1, 2).log_prob(jnp.zeros(8)).sum())
+
+
+def test_a_hierarchical_prior_that_has_to_be_cut_warns():
+    model = Schools()
+    model.tau.prior = lambda: dist.Normal(model.mu.value, 9.0)
+    with pytest.warns(sv.StateWarning, match="TruncatedNormal"):
+        sampled(model)

@@ -51,3 +51,8 @@ def test_shapes_stand_for_arrays(report):
 def test_a_tuple_that_the_model_needs_stays_one():
     found = sv.summary(TwoInputs(), spec(5, 4), spec(5, 3), (0, 1))
     assert found.total_flops == sv.summary(TwoInputs(), (5, 4), (5, 3)).total_flops
+
+
+def test_a_shape_stands_for_tokens_if_the_model_needs_those():
+    model = Net(lambda m, tokens: m.a(m.table[tokens]), table=sv.TrainVar((9, 4)), a=Linear(4, 2))
+    assert sv.summary(model, (5,)).rows[-1].output_shape == (5, 2)

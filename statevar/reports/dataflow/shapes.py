@@ -15,8 +15,8 @@ from statevar._util.trees import is_stateful
 ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 
 ADVICE = (
-    "A tuple of ints was tried both as the shape of a float array and as it is. For another dtype, "
-    "as tokens need, pass jax.ShapeDtypeStruct(shape, dtype)."
+    "A tuple of ints was tried as the shape of floats, as that of integers, and as it is. For any "
+    "other dtype, or a mix of them, pass jax.ShapeDtypeStruct(shape, dtype)."
 )
 
 
@@ -33,15 +33,19 @@ def readings(
     leaves = trees.leaves(given, _is_leaf)
     if not any(map(_is_shape, leaves)):
         return [given]
-    arrays = trees.map_leaves(_as_array, given, _is_leaf)
-    if (
-        len(args) == 1
-        and type(args[0]) is dict
-        and _are_parameters(function, {**args[0], **kwargs})
-    ):
-        arrays = Inputs((), arrays.args[0] | arrays.kwargs)
+    of_arrays = [_with_arrays(function, given, dtype) for dtype in (float, int)]
     has_arrays = any(isinstance(leaf, ARRAYS) for leaf in leaves)
-    return [given, arrays] if has_arrays else [arrays, given]
+    return [given, *of_arrays] if has_arrays else [*of_arrays, given]
+
+
+def _with_arrays(function: Callable[..., Any], given: Inputs, dtype: type) -> Inputs:
+    def as_array(leaf: Any) -> Any:
+        return jax.ShapeDtypeStruct(leaf, jax.numpy.result_type(dtype)) if _is_shape(leaf) else leaf
+
+    args, kwargs = trees.map_leaves(as_array, given, _is_leaf)
+    if len(args) == 1 and type(args[0]) is dict and _are_parameters(function, args[0] | kwargs):
+        return Inputs((), args[0] | kwargs)
+    return Inputs(args, kwargs)
 
 
 def _is_shape(node: object) -> bool:
@@ -50,10 +54,6 @@ def _is_shape(node: object) -> bool:
 
 def _is_leaf(node: object) -> bool:
     return is_stateful(node) or _is_shape(node)
-
-
-def _as_array(leaf: Any) -> Any:
-    return jax.ShapeDtypeStruct(leaf, jax.numpy.result_type(float)) if _is_shape(leaf) else leaf
 
 
 def _are_parameters(function: Callable[..., Any], by_name: dict[Any, Any]) -> bool:
