@@ -20,7 +20,7 @@ from statevar.checkpoints.formats.manifest import Notes
 from statevar.checkpoints.formats.sources import while_unchanged
 from statevar.checkpoints.matching import Options
 from statevar.checkpoints.preemption import Preemption
-from statevar.checkpoints.pruning import History, MissedMetrics, best_step
+from statevar.checkpoints.pruning import History, MissedMetrics
 from statevar.checkpoints.renaming import Convert, Rename
 from statevar.checkpoints.save_restore import restore_with
 from statevar.checkpoints.snapshot import Snapshot, between_steps
@@ -175,13 +175,9 @@ class Checkpointer:
     def best_step(self) -> int | None:
         """The stored step with the best metric (the earliest of equals), or None without one."""
         self.wait()
-        if self._best is None:
-            return None
         history = History()
         history.update(list_steps(self.directory))
-        if failed := history.failed_requests():
-            raise history.unreadable[failed[0]]
-        return best_step(history.notes, self._best)
+        return history.best(self._best)
 
     def wait(self) -> None:
         """Wait for the save in flight, and raise `CheckpointError` if it failed."""
@@ -206,7 +202,7 @@ class Checkpointer:
 
         Args:
             step: Later than all stored steps, or the one last saved or restored, to replace it.
-            metrics: Numbers by name, among them the one that `best` names.
+            metrics: Numbers by name. Only a step that has the one that `best` names can be best.
             metadata: JSON data to keep with the values.
             force: Save even if `step` is no multiple of `every`.
 

@@ -65,7 +65,8 @@ def _advice(source: Source, graph: Graph, options: Options, plan: Plan) -> str:
     """The keywords that pair the most paths, if they pair half of them. Each is tried first."""
     if not plan.missing or not plan.unexpected:
         return ""
-    best, most = {}, 0
+    best: dict[str, Any] = {}
+    most = 0
     for change in itertools.islice(_changes(options, plan), _MOST_TRIALS):
         trial = dataclasses.replace(options, convert=None, skip_mismatched=False, **change)
         try:
@@ -80,7 +81,12 @@ def _advice(source: Source, graph: Graph, options: Options, plan: Plan) -> str:
     if 2 * most < min(len(plan.missing), len(plan.unexpected)):
         return ""
     keywords = ", ".join(f"{name}={value}" for name, value in best.items())
-    return f" Did you mean {keywords}? That pairs {most:,} more of the paths."
+    advice = f" Did you mean {keywords}? That pairs {most:,} more of the paths."
+    stripped = [old for old, new in best.get("rename", {}).items() if not new]
+    if stripped and len(plan.unexpected) > most:
+        part = stripped[-1]
+        advice += f" To take only that part, give {{{part!r}: target}} and only='{part}.*' instead."
+    return advice
 
 
 def _changes(options: Options, plan: Plan) -> Iterator[dict[str, Any]]:

@@ -40,6 +40,21 @@ class History:
         """The steps that may be whole, though they could not be read."""
         return [s for s, error in self.unreadable.items() if not isinstance(error, DamagedError)]
 
+    def best(self, criterion: Criterion | None) -> int | None:
+        """With none, it warns if the run has a best step by another criterion."""
+        if criterion is not None and (failed := self.failed_requests()):
+            raise self.unreadable[failed[0]]
+        found = None if criterion is None else best_step(self.notes, criterion)
+        stored = {each for notes in self.notes.values() for each in notes.best or ()} - {criterion}
+        others = sorted(each for each in stored if best_step(self.notes, each) is not None)
+        if found is None and others:
+            warn(
+                f"best_step is None, since this Checkpointer has best={criterion}, and "
+                f"restore(None) gives the latest step. The run was saved with best={others[0]}, "
+                "so pass that."
+            )
+        return found
+
     def criteria(self, keep: int) -> set[Criterion]:
         """Each `best=` that the run has had."""
         found = {criterion for notes in self.notes.values() for criterion in notes.best or ()}

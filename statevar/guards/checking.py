@@ -39,6 +39,7 @@ from statevar.guards.notebook import Action, Extent, Note, Notebook, key_of
 from statevar.guards.places import ITSELF, LENGTH, TRUTH, Guard, Place, Root
 from statevar.guards.polling import compile_poll
 from statevar.guards.running import current_notebook, note_code
+from statevar.state.variable import Parameter
 
 _JITTED = type(jax.jit(len))
 
@@ -115,7 +116,8 @@ class Guards:
             # The callback must not hold the place, and so this reference, in a cycle.
             is_setting = place is not None and not is_a(obj, Stateful)
             name = place if is_setting else f"a {type(obj).__name__} that it used"
-            reason = Reason(f"{name} was replaced", _advice_for(obj) if is_setting else None)
+            is_avoidable = is_setting or _is_lone_parameter(obj)
+            reason = Reason(f"{name} was replaced", _advice_for(obj) if is_avoidable else None)
             callback = functools.partial(_died, weakref.ref(self), reason, is_a(obj, Stateful))
             known = self._references[id(obj)] = weakref.ref(obj, callback)
         return known
@@ -279,6 +281,7 @@ def _reason(guard: Guard, value: Any) -> Reason:
     old = expected.constant() if isinstance(expected, Same) else None
     is_large = isinstance(old, jax.Array | np.ndarray) and old.nbytes > MOST_COMPARED_BYTES
     is_model = is_a(value, Stateful) or (isinstance(expected, Items) and expected.has_members)
+    is_model &= not _is_lone_parameter(value)
     advice = _FOR_A_LENGTH if guard.step in (LENGTH, TRUTH) else _advice_for(value)
     return Reason(f"{guard} {change}", None if is_model else advice, wastes_memory=is_large)
 
@@ -286,11 +289,20 @@ def _reason(guard: Guard, value: Any) -> Reason:
 _FOR_A_LENGTH = "Work out the number before the call, and pass that as an argument."
 
 
+def _is_lone_parameter(value: Any) -> bool:
+    """One in a config, say. Those on modules come and go with their models."""
+    return is_a(value, Parameter) and not value._watch_state.owners
+
+
 def _advice_for(value: object) -> str:
+    if is_a(value, Parameter):
+        return "Make the Parameter only once, and assign its .value."
+    if isinstance(own := vars(type(value)).get("_advice_on_retraces"), str):
+        return own
     if is_a(value, (int, float, np.generic)) or is_array(value):
         return (
             "Unless it decides a shape or a branch, pass this one value as an argument, or keep it "
-            "in an sv.Parameter."
+            "in an sv.Parameter and assign that one's .value."
         )
     if is_plain(value):  # as an argument it would be a copy, so that additions to it are lost
         return (

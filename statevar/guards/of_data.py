@@ -26,6 +26,7 @@ from statevar.guards.notebook import Action, Extent, key_of
 from statevar.guards.places import Guard
 from statevar.guards.snapshots import Snapshot
 from statevar.guards.survey import Found, Survey
+from statevar.state.stack import VariableStack
 
 #: A library's collection of more items than this is not gone through at each call.
 _MOST_COPIED = 1000
@@ -42,6 +43,8 @@ def follow_items(survey: Survey, found: Found, extent: Extent) -> None:
     guard = survey.guard_contents(found, expectation_for_items, is_polled=is_polled)
     if not isinstance(guard.expected, Items):  # it holds only data, which that guard covers
         return
+    if is_a(container, VariableStack):  # another with the same members may be in other terms
+        survey.guard(found, places.ATTRIBUTE, "_keys_in_own_terms", Extent.PASSED, is_polled=True)
     of_items = extent & ~Extent.ITEMS
     for item in items_of(container):
         if not is_value(item) and has_identity(item):

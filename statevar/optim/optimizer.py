@@ -96,7 +96,8 @@ class Optimizer(Module):
         target: A variable, a module or a container of them.
         tx: An Optax transformation, or a factory such as `optax.adam`.
         nested: Whether Optax sees nested dicts instead, as it does under Flax, so that a mask which
-            tests keys works as it did there. The paths of the state are the same either way.
+            tests keys works as it did there. They are plain dicts, and no `nnx.State`. The paths of
+            the optimizer's state are the same either way.
         **settings: The factory's arguments. They may be changed later in `settings`, which
             compiles a step again unless they are `Parameter`s. An optimizer made this way can go
             in a model file.

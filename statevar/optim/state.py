@@ -115,6 +115,8 @@ class OptimizerSettings(dict[str, Any]):
 
     __slots__ = ()
 
+    _advice_on_retraces = "Make the optimizer with an sv.Parameter for that setting."
+
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(self.get(name), Variable) and is_array_data(value):
             self[name].value = value

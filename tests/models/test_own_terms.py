@@ -194,3 +194,12 @@ def test_arrays_that_were_handed_out_in_the_other_terms_warn(tmp_path):
         own.assign(raw.dict_data())
     with pytest.warns(sv.StateWarning, match="taken as its raw"):
         raw.assign(own.dict_data())
+
+
+def test_a_compiled_function_notices_that_its_stack_is_now_marked():
+    model = Gaussian(0.4)
+    chosen = sv.variables(model)
+    slope = sv.jit(lambda: sv.grad(model.loss, wrt=chosen)())
+    slope()
+    chosen = sv.variables(sv.constrained(model))
+    close(slope(), jax.grad(by_hand)(VALUES))

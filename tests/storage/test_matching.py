@@ -176,3 +176,11 @@ def test_cast_refuses_to_lose_a_value(tmp_path, stored, dtype, message):
     with pytest.raises(sv.CheckpointError, match=message):
         sv.restore(saved_arrays(tmp_path, a=1.0, b=stored), target, cast=True)
     assert target["a"].value == 0
+
+
+def test_the_error_says_how_to_take_one_part_of_a_checkpoint(tmp_path):
+    model = {"a": sv.TrainVar(1.0), "b": sv.TrainVar(2.0)}
+    sv.save(tmp_path / "both", {"model": model, "other": sv.Variable(0.0)})
+    with pytest.raises(sv.CheckpointError, match=r"\{'model': target\} and only='model\.\*'"):
+        sv.restore(tmp_path / "both", model)
+    assert len(sv.restore(tmp_path / "both", {"model": model}, only="model.*").restored) == 2

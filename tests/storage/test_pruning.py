@@ -151,3 +151,13 @@ def test_a_pickled_checkpointer_goes_on(tmp_path):
     with pickle.loads(pickle.dumps(run)) as copy:
         copy.save(3), copy.save(5)
     assert copy.steps == [2, 5]
+
+
+@pytest.mark.parametrize("best", [None, ("val_loss", "min")])
+def test_asking_for_the_best_step_by_no_stored_metric_warns(best, tmp_path):
+    w = sv.TrainVar(1.0)
+    with sv.Checkpointer(tmp_path, w, best=("val", "min")) as run:
+        assert run.best_step is None
+        run.save(1, {"val": 0.5})
+    with pytest.warns(sv.StateWarning, match=r"saved with best=\('val', 'min'\)"):
+        assert sv.Checkpointer(tmp_path, w, best=best).best_step is None

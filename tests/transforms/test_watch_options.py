@@ -8,6 +8,7 @@ import textwrap
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import statevar as sv
@@ -208,3 +209,24 @@ def test_trace_and_eval_shape_are_as_in_jax():
     assert isinstance(traced, jax.stages.Traced) and "reduce_sum" in str(traced.jaxpr)
     assert counter.total == 0
     assert traced.lower().compile()(jnp.ones(3))["y"].shape == (6,) and counter.total == 3
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_parameter_that_keeps_being_replaced_warns(is_kept):
+    config, kept = {}, []
+    scaled = sv.jit(lambda x: config["gain"] * x)
+    with pytest.warns(sv.RetraceWarning, match="only once, and assign"):
+        for gain in range(15):
+            config["gain"] = sv.Parameter(float(gain))
+            kept += [config["gain"]] if is_kept else []
+            assert scaled(1.0) == gain
+
+
+def test_a_setting_of_an_optimizer_that_keeps_changing_gets_its_own_advice():
+    w = sv.TrainVar(0.0)
+    optimizer = sv.Optimizer(w, optax.sgd, learning_rate=0.0)
+    step = sv.jit(lambda: optimizer.update(jnp.float32(1)))
+    with pytest.warns(sv.RetraceWarning, match="optimizer with an sv.Parameter"):
+        for optimizer.settings["learning_rate"] in map(float, range(15)):
+            step()
+    assert w == -sum(range(15))

@@ -204,7 +204,8 @@ def _for_orbax(array: HostArray) -> np.ndarray | jax.Array:
     shards = []
     for device, index in sharding.addressable_devices_indices_map(array.shape).items():
         data = array.block(bounded(index or (), array.shape)).view(dtype)
-        on_host = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+        alone = jax.sharding.Mesh(np.array([device]), ("device",))
+        on_host = jax.NamedSharding(alone, jax.P(), memory_kind=sharding.memory_kind)
         shards.append(jax.device_put(data, on_host))
     return jax.make_array_from_single_device_arrays(array.shape, sharding, shards)
 
