@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TypeAlias
 
+from statevar._util.user_code import warn
 from statevar.checkpoints.formats import manifest
 from statevar.checkpoints.formats.entries import DamagedError
 from statevar.checkpoints.formats.manifest import Notes

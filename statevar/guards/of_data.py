@@ -44,7 +44,7 @@ def follow_items(survey: Survey, found: Found, extent: Extent) -> None:
     if not isinstance(guard.expected, Items):  # it holds only data, which that guard covers
         return
     if is_a(container, VariableStack):  # another with the same members may be in other terms
-        survey.guard(found, places.ATTRIBUTE, "_keys_in_own_terms", Extent.PASSED, is_polled=True)
+        survey.guard(found, places.COMPUTED_ATTRIBUTE, "_keys_in_own_terms", Extent.PASSED)
     of_items = extent & ~Extent.ITEMS
     for item in items_of(container):
         if not is_value(item) and has_identity(item):
