@@ -43,6 +43,15 @@ def destination(sharding: Sharding | None, order: tuple[int, ...] | None) -> Any
     return jax_layout.Format(jax_layout.Layout(order), sharding)
 
 
+def copy_in_order(value: jax.Array, order: tuple[int, ...]) -> jax.Array:
+    """A copy on the same devices, whose axes are stored in `order`.
+
+    JAX 0.10.2 scrambles an array in an unusual order if it copies or moves it in any other way.
+    """
+    with jax.disable_jit(False):  # JAX changes the order by a compiled function
+        return jax.device_put(value, destination(value.sharding, order), may_alias=False)
+
+
 def placed(
     value: jax.Array, sharding: Sharding | None, order: tuple[int, ...] | None = None
 ) -> jax.Array:
@@ -55,10 +64,11 @@ def placed(
         return value
     if not isinstance(value, _jax.Tracer) and _jax.current_trace() is _jax.EAGER:
         if value.sharding != sharding:
+            if axis_order(value) is not None and not _jax.is_on_host(value):
+                value = copy_in_order(value, tuple(range(value.ndim)))
             value = jax.device_put(value, sharding)
         if order is not None and axis_order(value) != order:
-            with jax.disable_jit(False):  # JAX changes the order by a compiled function
-                value = jax.device_put(value, destination(sharding, order))
+            value = copy_in_order(value, order)
         return value
     value = fetched(value)
     if not isinstance(sharding, jax.NamedSharding) and sharding.num_devices == 1:

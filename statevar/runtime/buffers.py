@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from statevar import _jax
 from statevar.cells.cell import Cell, Holder
 from statevar.cells.convert import Placeholder
-from statevar.cells.placing import fetched
+from statevar.cells.placing import axis_order, copy_in_order, fetched
 from statevar.cells.watch_state import next_serial
 from statevar.runtime.pack_math import unstack
 
@@ -209,6 +209,8 @@ def _private_copy(array: jax.Array) -> tuple[jax.Array, bool]:
             return _compiled_copy(array), False
     if _jax.is_on_host(array):  # XLA's CPU backend cannot copy a step's result within the host
         return jax.device_put(fetched(array), array.sharding), is_large
+    if (order := axis_order(array)) is not None:
+        return copy_in_order(array, order), is_large
     if not array.is_fully_addressable:
         return jnp.copy(array), is_large
     return jax.device_put(array, may_alias=False), is_large

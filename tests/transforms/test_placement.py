@@ -229,12 +229,27 @@ def test_the_order_of_axes_is_kept_by_steps_that_donate(compilations):
     start = np.arange(256 * 256, dtype=np.float32).reshape(256, 256)
     w = sv.Variable(jax.device_put(start, Format(Layout((1, 0)), jnp.ones(()).sharding)))
     step = sv.jit(lambda: w.update(w + 1))
-    step(), w.value, compilations.clear()
-    for _ in range(2):
+    step()
+    held = w.value
+    compilations.clear()
+    for count in (2, 3):
         step()
         assert w.value.format.layout.major_to_minor == (1, 0)
+        assert_array_equal(w, start + count)
     assert compilations == []
-    assert_array_equal(w, start + 3)
+    assert_array_equal(held, start + 1)
+
+
+@pytest.mark.parametrize("how", ["assign", "shard"])
+def test_an_array_in_another_order_moves_to_other_devices_unchanged(how):
+    start = np.arange(32, dtype=np.float32).reshape(4, 8)
+    elsewhere = jax.device_put(start, jax.devices()[-1])
+    by_columns = jax.device_put(elsewhere, Format(Layout((1, 0)), elsewhere.sharding))
+    w = sv.Variable(by_columns if how == "shard" else start * 0)
+    sv.shard({"w": w}, jax.sharding.Mesh(jax.devices(), "i"), specs={"w": jax.P()})
+    if how == "assign":
+        w.value = by_columns
+    assert_array_equal(w + 0, start)
 
 
 def test_summary_shows_where_each_variable_is():
