@@ -4,6 +4,7 @@ To store a release's pickles, run this from the project's root with that release
 `python -c "from tests.storage.pickle_examples import write; write('folder')"`.
 """
 
+import dataclasses
 import functools
 import pickle
 import tempfile
@@ -45,6 +46,11 @@ class Line(sv.Module):
     @sv.jit
     def compiled(self, x):
         return self(x)
+
+
+@dataclasses.dataclass(slots=True, frozen=True, eq=False)
+class Slotted(sv.Module):
+    scale: sv.TrainVar
 
 
 class Dense(nn.Module):
@@ -178,8 +184,13 @@ def errors():
     return [damaged, out_of_range, mismatch, *public]
 
 
+def own_terms():
+    own = sv.constrained(Slotted(sv.TrainVar(0.5, transform=sv.positive())).eval())
+    return own, sv.variables(own)
+
+
 KINDS = [variables, streams, views, containers, module, optimizer, transforms, public_names]
-KINDS += [from_nnx, to_nnx, from_linen, reports, storage, errors]
+KINDS += [from_nnx, to_nnx, from_linen, reports, storage, errors, own_terms]
 
 
 def write(folder):

@@ -130,6 +130,22 @@ def test_errors(load):
         assert isinstance(error, base) and error.args == (type(error).__name__,)
 
 
+def assert_in_own_terms(own, stack):
+    assert not own.target.training and stack["scale"] is own.target.scale
+    for target in (own, stack):
+        np.testing.assert_allclose(target.dict_data()["scale"], 0.5, rtol=1e-6)
+
+
+@pytest.mark.parametrize("load", [*STORED[2:], None], indirect=True)  # from version 3 on
+def test_own_terms(load):
+    assert_in_own_terms(*load(examples.own_terms))
+
+
+def test_own_terms_in_a_stored_model_file():
+    stored = Path(__file__).with_name("own_terms_v1.yaml")
+    assert_in_own_terms(*sv.load_model(stored, allow=[examples.Slotted]))
+
+
 def _named(stored):
     """The module and the name of all that a pickle refers to."""
     named = set()
