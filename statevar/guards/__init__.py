@@ -10,7 +10,8 @@ While a function is traced:
 When the trace has ended:
 
 - `making` has a `survey` go from the function to each object that it can reach, by the rules in
-  `of_code` and `of_data`, and make a `Guard` for each note.
+  `of_code` and `of_data`, and make a `Guard` for each note. `closures` tells apart the functions
+  that share their code.
 - `places` says how to repeat a read, `expectations` when its result counts as unchanged, and
   `snapshots` and `members` when a library's object and a search for variables do.
 

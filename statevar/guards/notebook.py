@@ -60,6 +60,7 @@ class Note:
     Attributes:
         holder: What `key_of` gives for the object.
         value: What a read gave, if that was a number, a text or the like.
+        value_id: The id of what a read gave, whatever that was.
         extent: For a read, what may have been read of its result. Otherwise, of the holder.
     """
 
@@ -69,6 +70,7 @@ class Note:
     key: Hashable = None
     value: Any = UNKNOWN
     extent: Extent = Extent.NOTHING
+    value_id: int | None = None
     time: int = dataclasses.field(default_factory=itertools.count().__next__)
 
     @property
@@ -90,6 +92,9 @@ class Facts:
         #: Whether it was changed in a way that names no place, as by `append` or `update`.
         self.is_changed_somewhere = False
         self.reads: dict[tuple[Step, Hashable], Note] = {}
+        #: For code, a read of each value of its closure variables, by name and the value's id.
+        #: All functions from one factory share their code, so a name may have had many values.
+        self.closure_reads: dict[tuple[Hashable, int], Note] = {}
         self._first: dict[tuple[Action, Hashable], Note] = {}
 
     def add(self, note: Note, action: Action) -> None:
@@ -98,6 +103,8 @@ class Facts:
             return
         self._first.setdefault((action, note.place), note)
         if action in (Action.READ, Action.KEPT):
+            if note.step.namespace == "closure" and note.value_id is not None:
+                self.closure_reads.setdefault((note.key, note.value_id), note)
             known = self.reads.setdefault((note.step, note.key), note)
             if known is not note:
                 earlier = min(known, note, key=lambda one: one.time)

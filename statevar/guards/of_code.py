@@ -16,7 +16,7 @@ from statevar._util.attributes import attributes, class_attribute
 from statevar._util.user_code import is_users, users_bases, warn
 from statevar.cells.watch_state import HasWatchState
 from statevar.graph.callables import HasRecipe, closure_of, held_by
-from statevar.guards import places
+from statevar.guards import closures, places
 from statevar.guards.expectations import (
     CONTAINERS,
     is_a,
@@ -28,8 +28,7 @@ from statevar.guards.expectations import (
     is_value,
     items_of,
 )
-from statevar.guards.instructions import inner_code
-from statevar.guards.notebook import Action, Extent, Note
+from statevar.guards.notebook import UNKNOWN, Action, Extent, Note
 from statevar.guards.operands import ADDING, users_code
 from statevar.guards.places import part
 from statevar.guards.running import assume, never_raising
@@ -50,6 +49,7 @@ class CodeRules:
         self._survey, self._notebook = survey, survey.notebook
         self.functions: dict[int, Found] = {}
         self._looked_through: dict[tuple[int, Extent], object] = {}
+        self._replaced: closures.Values = {}
         self._qualified_names = {code.co_qualname for code, _ in self._notebook.ran.values()}
 
     def follow_callable(self, found: Found, extent: Extent) -> None:
@@ -121,20 +121,30 @@ class CodeRules:
                         first_writes[id(cell)] = min(
                             written.time, first_writes.get(id(cell), written.time)
                         )
+        lost = closures.lost_values(self._notebook, functions)
         for found in self.functions.values():
-            facts, cells = self._notebook.about(found.value.__code__), _cells(found.value)
+            code = found.value.__code__
+            facts, cells = self._notebook.about(code), _cells(found.value)
             for note, value in self._closure_reads(found.value):
                 if (
                     is_value(value)
                     and first_writes.get(id(cells[note.key]), note.time) >= note.time
                 ):
-                    self._survey.guard_read(found, facts, note)
+                    # The note's own value may be that of another function with this code.
+                    was_read = lost.get((id(code), note.key), UNKNOWN)
+                    was_read = self._replaced.get((id(found.value), note.key), was_read)
+                    self._survey.guard_read(found, facts, dataclasses.replace(note, value=was_read))
 
     def reach_hidden_closures(self) -> None:
         """Those that ran, but that only a library holds. To find them, all objects are searched."""
         ran = [code for code, _ in self._notebook.ran.values()]
-        accounted_for = {id(inner) for code in ran for inner in inner_code(code)}
-        accounted_for |= {id(found.value.__code__) for found in self.functions.values()}
+        reached = [found.value for found in self.functions.values()]
+        lost = closures.lost_values(self._notebook, reached)
+        # This comes first, since the search also finds closures that have a lost value by chance.
+        self._replaced = closures.replaced_values(self._notebook, reached, lost)
+        accounted_for = {id(function.__code__) for function in reached}
+        accounted_for -= {code_id for code_id, _ in lost}
+        accounted_for |= closures.defined_in_trace(self._notebook)
         missing = [
             code for code in ran if id(code) not in accounted_for and self._reads_closure(code)
         ]

@@ -64,8 +64,10 @@ class Operand:
 
     def settle(self, value: Any) -> None:
         self.value = UNKNOWN if value is MISSING else value
-        if self.source is not None and (value is MISSING or type(value) in SCALARS):
-            self.source.value = value
+        if self.source is not None:
+            self.source.value_id = None if value is MISSING else id(value)
+            if value is MISSING or type(value) in SCALARS:
+                self.source.value = value
 
 
 def read(before: Operand, obj: object, step: Step, key: Hashable = None) -> Operand:

@@ -79,10 +79,15 @@ def assert_same(actual, expected):
 
 
 def with_quiet_calls(changes):
-    """A call after no change shows how many traces a program needs anyway, as for a new lambda."""
-    for change in ("none", "a"), *changes:
+    """A call after no change shows how many traces a program needs anyway, as for a new lambda.
+
+    It also makes the next call a warm one, which has checks of its own. Chance seldom puts a new
+    setting there, so every program ends with one.
+    """
+    quiet = "none", "a"
+    for change in quiet, *changes, quiet, ("setting", "a"):
         if change[0] == "unread":
-            yield "none", "a"
+            yield quiet
         yield change
 
 
