@@ -1,7 +1,8 @@
 """Matching what code read from its closure with the functions that have that code.
 
 Python does not say which function a frame runs, and all that one factory makes share their code.
-So the notes have the values that were read, and each should turn up in some function.
+We know a function's own values if the user's code called it or passed it on. For the others, the
+notes have the values that were read, and each should turn up in some function.
 """
 
 from __future__ import annotations
@@ -9,13 +10,23 @@ from __future__ import annotations
 import collections
 import types
 from collections.abc import Hashable, Iterable
+from typing import Any
 
 from statevar.graph.callables import closure_of
+from statevar.guards.expectations import SCALARS
 from statevar.guards.instructions import inner_code
 from statevar.guards.notebook import Notebook
+from statevar.guards.operands import users_code
 
 #: By the id of a function or of code, and the name of a closure variable.
 Values = dict[tuple[int, Hashable], object]
+
+
+def note_use(notebook: Notebook, function: Any) -> None:
+    """The user's code is about to call this object or to pass it on. It may be no function."""
+    if users_code(function) and function.__closure__ and function not in notebook.closures:
+        held = closure_of(function).items()
+        notebook.add_closure(function, {name: one for name, one in held if type(one) in SCALARS})
 
 
 def defined_in_trace(notebook: Notebook) -> set[int]:

@@ -20,7 +20,7 @@ import numpy as np
 
 from statevar._util.attributes import MISSING, class_attribute
 from statevar._util.user_code import is_settings_library, is_users
-from statevar.guards import calls, operands, places
+from statevar.guards import calls, closures, operands, places
 from statevar.guards.expectations import SCALARS, is_a, is_plain, is_value
 from statevar.guards.instructions import Instruction, Operation, instructions_of
 from statevar.guards.notebook import UNKNOWN, Action, Extent, Note, Notebook, key_of
@@ -263,6 +263,9 @@ class Follower(Stack):
         elif result := calls.known_result(callee, arguments, is_running=not self._is_assumed):
             return self._push(result, arguments[0] if arguments else None)
 
+        if not self._is_assumed:
+            for operand in callee, *arguments:
+                closures.note_use(notebook, operand.value)
         getter = calls.code_of(function)
         is_followed = getter is not None and not self._is_assumed
         reads_are = Action.KEPT if calls.only_adds(function) else Action.READ

@@ -11,7 +11,8 @@ import dataclasses
 import enum
 import itertools
 import types
-from collections.abc import Container, Hashable, Iterable
+import weakref
+from collections.abc import Container, Hashable, Iterable, MutableMapping
 from typing import Any
 
 from statevar._util.attributes import MISSING
@@ -131,6 +132,8 @@ class Notebook:
         facts: By the key of an object. Those under None are about objects that are `UNKNOWN`.
         ran: The code that ran with its globals, by their ids. Equal code may stand in two files.
         assumed: The ids of the code and functions that we did not follow, and take to run in full.
+        closures: The user's closures that it called or passed on, with the numbers, texts and the
+            like that each held at the first such use.
         modules: The names of the user's Python modules that the code imported.
         exported: By id, the objects that it took from libraries' modules, such as `flags.FLAGS`.
         wrapped: The ids of the objects that it put into another, where a library could find them.
@@ -142,6 +145,9 @@ class Notebook:
         self.facts: dict[Hashable, Facts] = collections.defaultdict(Facts)
         self.ran: dict[tuple[int, int], tuple[types.CodeType, dict[str, Any]]] = {}
         self.assumed: set[Hashable] = set()
+        self.closures: MutableMapping[types.FunctionType, dict[Hashable, object]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._written: set[Hashable] = set()
         self.modules: set[str] = set() if outer is None else outer.modules
         self.exported: dict[int, object] = {} if outer is None else outer.exported
@@ -161,6 +167,10 @@ class Notebook:
     def add_code(self, code: types.CodeType, scope: dict[str, Any]) -> None:
         for notebook in self, *self._outer:
             notebook.ran[id(code), id(scope)] = code, scope
+
+    def add_closure(self, function: types.FunctionType, values: dict[Hashable, object]) -> None:
+        for notebook in self, *self._outer:
+            notebook.closures.setdefault(function, values)
 
     def about(self, obj: object) -> Facts:
         return self.facts.get(key_of(obj), _NO_FACTS)

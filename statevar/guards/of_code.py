@@ -123,17 +123,22 @@ class CodeRules:
                         )
         lost = closures.lost_values(self._notebook, functions)
         for found in self.functions.values():
-            code = found.value.__code__
-            facts, cells = self._notebook.about(code), _cells(found.value)
+            facts, cells = self._notebook.about(found.value.__code__), _cells(found.value)
             for note, value in self._closure_reads(found.value):
                 if (
                     is_value(value)
                     and first_writes.get(id(cells[note.key]), note.time) >= note.time
                 ):
-                    # The note's own value may be that of another function with this code.
-                    was_read = lost.get((id(code), note.key), UNKNOWN)
-                    was_read = self._replaced.get((id(found.value), note.key), was_read)
-                    self._survey.guard_read(found, facts, dataclasses.replace(note, value=was_read))
+                    self._survey.guard_read(found, facts, self._own_read(found.value, note, lost))
+
+    def _own_read(self, function: types.FunctionType, note: Note, lost: closures.Values) -> Note:
+        """The note with this function's value. It may have that of another with the same code."""
+        if note.value is UNKNOWN:
+            return note
+        value = lost.get((id(function.__code__), note.key), UNKNOWN)
+        value = self._replaced.get((id(function), note.key), value)
+        value = self._notebook.closures.get(function, {}).get(note.key, value)
+        return dataclasses.replace(note, value=value)
 
     def reach_hidden_closures(self) -> None:
         """Those that ran, but that only a library holds. To find them, all objects are searched."""
@@ -144,6 +149,8 @@ class CodeRules:
         self._replaced = closures.replaced_values(self._notebook, reached, lost)
         accounted_for = {id(function.__code__) for function in reached}
         accounted_for -= {code_id for code_id, _ in lost}
+        unreached = set(self._notebook.closures).difference(reached)
+        accounted_for -= {id(function.__code__) for function in unreached}
         accounted_for |= closures.defined_in_trace(self._notebook)
         missing = [
             code for code in ran if id(code) not in accounted_for and self._reads_closure(code)

@@ -96,7 +96,9 @@ def test_a_change_to_either_is_seen(use):
     (first, set_first), (second, set_second) = scaling(2.0), scaling(3.0)
     f = use(first, second)
     jitted = sv.jit(f)
-    for change, gain in (set_first, 2.0), (set_second, 1.0), (set_first, 4.0), (set_second, 0.0):
+    changes = [(set_first, 2.0), (set_second, 1.0), (set_first, 4.0), (set_second, 0.0)]
+    changes += [(set_first, 0.0), (set_first, 2.0), (set_second, 2.0), (set_first, 4.0)]
+    for change, gain in changes:
         change(gain)
         # Plain JAX keeps what it has traced, so the answer comes from new closures.
         expected = use(*(scaling(one(1.0))[0] for one in (first, second)))(1.0)
@@ -132,3 +134,19 @@ def test_a_change_by_another_thread_during_the_trace_is_seen(changed, after):
         return y
 
     assert [f(1.0) for _ in range(3)] == [6, after, after]
+
+
+@pytest.mark.parametrize("use", [both_run, in_a_list, through_jax])
+def test_such_a_change_is_seen_in_one_of_two_with_the_same_value(use):
+    (first, set_first), (second, _) = scaling(7.0), scaling(7.0)
+    f, thread = use(first, second), threading.Thread(target=set_first, args=(5.0,))
+
+    @sv.jit
+    def jitted(x):
+        y = f(x)
+        if thread.ident is None:
+            thread.start(), thread.join()
+        return y
+
+    before, after = (use(scaling(gain)[0], scaling(7.0)[0])(1.0) for gain in (7.0, 5.0))
+    assert [jitted(1.0) for _ in range(3)] == [before, after, after]
